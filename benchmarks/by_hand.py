@@ -10,13 +10,13 @@ from pathlib import Path
 
 import uv
 
+from envbuilder.inside.build.toolchain import assemble
 from envbuilder.install.activation import activated
-from envbuilder.install.recipe.toolchain import assemble
 from envbuilder.lock import sdists
-from envbuilder.lock.download import download
 from envbuilder.lock.model import Lock
-from envbuilder.lock.sources import find_sources
 from envbuilder.matrix import load_matrix
+from envbuilder.sources.download import download
+from envbuilder.sources.mirrors import find_sources
 
 FIRST_STEP = """
 import deepspeed, torch

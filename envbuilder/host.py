@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from envbuilder import process
+from envbuilder.support import process
 
 if TYPE_CHECKING:
     from envbuilder.matrix.stack import Hardware

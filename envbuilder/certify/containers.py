@@ -10,18 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from envbuilder import host, process
-from envbuilder.certify.certificate import Subject
+from envbuilder import host
+from envbuilder.certificate.model import Subject
 from envbuilder.certify.targets import Launch, Target
-from envbuilder.errors import BadInput, Unavailable
 from envbuilder.image import apptainer, build, engine
 from envbuilder.image.engine import Image
 from envbuilder.image.render import PREFIX, base_of, check_reference
 from envbuilder.image.usage import SHARED_MEMORY
+from envbuilder.inside.checks.manifest import sha256_of
 from envbuilder.lock.file import LOCK_NAME, parse_lock, read_lock
 from envbuilder.lock.model import Lock
-from envbuilder.probes.manifest import sha256_of
-from envbuilder.progress import Reporter
+from envbuilder.support import process
+from envbuilder.support.errors import BadInput, Unavailable
+from envbuilder.support.progress import Reporter
 
 SCHEME = "docker://"
 _LOCK = f"{PREFIX}/share/envbuilder/{LOCK_NAME}"

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from envbuilder.certify import targets
-from envbuilder.errors import BadInput
+from envbuilder.support.errors import BadInput
 
 _KINDS = "Give a folder that `envbuilder make` made, a Python interpreter, docker://REF or a .sif file."
 

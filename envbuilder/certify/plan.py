@@ -10,11 +10,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuilder.certify.catalogue import JOBS, SCRIPT_SECONDS, Job
-from envbuilder.certify.certificate import script_digest
-from envbuilder.certify.levels import CHECK_SET, mandatory
-from envbuilder.errors import BadInput
+from envbuilder.certificate.levels import CHECK_SET, mandatory
+from envbuilder.certificate.model import script_digest
+from envbuilder.certify.checks import JOBS, SCRIPT_SECONDS, Job
 from envbuilder.lock.model import Lock
+from envbuilder.support.errors import BadInput
 
 
 def check_scripts(scripts: Sequence[Path]) -> None:

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from envbuilder.progress import printable
+from envbuilder.support.progress import printable
 
 _NAMES_NOBODY = {"", "root", "localhost"}
 _ANY_HOME = re.compile(r"(?<![\w.$~-])/(?:home|Users)/[^/\s'\"]+")

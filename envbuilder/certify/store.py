@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from envbuilder import cache
-from envbuilder.certify.certificate import SIZE_LIMIT, Certificate
-from envbuilder.errors import BadInput
-from envbuilder.files import read_text, write_text
+from envbuilder.certificate.model import SIZE_LIMIT, Certificate
+from envbuilder.support import cache
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import read_text, write_text
 
 NAME = "certificate.json"
 PREVIOUS = "previous-certificate.json"

@@ -10,20 +10,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from envbuilder import __version__, host, process
+from envbuilder import __version__, host
+from envbuilder.certificate.levels import CHECK_SET
+from envbuilder.certificate.model import Certificate, Check, Machine, describe, grade
 from envbuilder.certify import plan
-from envbuilder.certify.catalogue import Job
-from envbuilder.certify.certificate import Certificate, Check, Machine, describe, grade
-from envbuilder.certify.levels import CHECK_SET
+from envbuilder.certify.checks import Job
 from envbuilder.certify.privacy import Anonymiser
 from envbuilder.certify.targets import Target
 from envbuilder.diagnose import explain
-from envbuilder.files import write_text
-from envbuilder.paths import PACKAGE
-from envbuilder.progress import Reporter, Step
-from envbuilder.redact import redact
+from envbuilder.support import process
+from envbuilder.support.files import write_text
+from envbuilder.support.paths import PACKAGE
+from envbuilder.support.progress import Reporter, Step
+from envbuilder.support.redact import redact
 
-PROBES = PACKAGE / "probes"
+PROBES = PACKAGE / "inside/checks"
 _MEMORY_PER_CHECK = 2 << 30
 _MESSAGE_LENGTH = 1500
 _IMPORT_SECONDS = 600

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from envbuilder.certify.certificate import Subject
-from envbuilder.errors import BadInput
+from envbuilder.certificate.model import Subject
 from envbuilder.lock.model import Lock
+from envbuilder.support.errors import BadInput
 
 # These would put another Python, compiler or library in place of a locked one. probes/environ.py drops,
 # inside any target, the variables that would weaken a check.

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from envbuilder import cache
 from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.errors import BadInput
-from envbuilder.paths import cache_dir
+from envbuilder.support import cache
+from envbuilder.support.errors import BadInput
+from envbuilder.support.paths import cache_dir
 
 app = typer.Typer(help="See or clear the cache of downloads and built wheels.", rich_markup_mode=None)
 

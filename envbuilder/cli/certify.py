@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from envbuilder.ci import announce
 from envbuilder.cli.output import Json, print_text
-from envbuilder.errors import BadInput, Refused
-from envbuilder.fleet import announce
+from envbuilder.support.errors import BadInput, Refused
 
 
 class Required(str, Enum):
@@ -59,11 +59,11 @@ def certify(
 ) -> None:
     """Run real ops and real training in an environment, and say what level it earns."""
     from envbuilder import host
+    from envbuilder.certificate.model import best_level, meets
     from envbuilder.certify import plan, store, suite, views
-    from envbuilder.certify.certificate import best_level, meets
     from envbuilder.certify.locate import locate
-    from envbuilder.files import write_text
-    from envbuilder.progress import Reporter
+    from envbuilder.support.files import write_text
+    from envbuilder.support.progress import Reporter
 
     names = [name.strip().lower() for group in only or () for name in group.split(",")]
     partial = quick or bool(names)
@@ -79,7 +79,7 @@ def certify(
         if made and (not out or out.resolve() == made.resolve()):
             out = None if partial else made
             if out:
-                from envbuilder.make.folder import Folder
+                from envbuilder.workflow.folder import Folder
 
                 held.enter_context(Folder(made).held(reporter))
                 found, _ = locate(target)  # a make that was waited for may have replaced it

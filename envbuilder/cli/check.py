@@ -6,7 +6,7 @@ import typer
 
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.stack_flags import StackFlags, with_stack_flags
-from envbuilder.errors import Refused
+from envbuilder.support.errors import Refused
 
 if TYPE_CHECKING:
     from envbuilder.matrix import Verdict

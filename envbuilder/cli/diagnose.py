@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.errors import BadInput
+from envbuilder.support.errors import BadInput
 
 if TYPE_CHECKING:
     from envbuilder.diagnose import Diagnosis

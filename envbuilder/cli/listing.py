@@ -8,7 +8,7 @@ import typer
 
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.stack_flags import StackFlags, with_stack_flags
-from envbuilder.progress import printable
+from envbuilder.support.progress import printable
 
 _COLUMNS = {
     "id": "id",

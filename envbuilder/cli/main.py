@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 
 from envbuilder import __version__
+from envbuilder.ci import announce
 from envbuilder.cli import cache, certify, check, diagnose, listing, make, matrix, pull, push, run
 from envbuilder.cli.output import print_json
-from envbuilder.errors import BadInput, EnvbuilderError, Unavailable
-from envbuilder.fleet import announce
-from envbuilder.progress import printable
+from envbuilder.support.errors import BadInput, EnvbuilderError, Unavailable
+from envbuilder.support.progress import printable
 
 INTERRUPTED = 130
 

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from envbuilder.ci import announce
 from envbuilder.cli.certify import Require, Scripts
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.stack_flags import StackFlags, with_stack_flags
-from envbuilder.errors import BadInput, Refused
-from envbuilder.fleet import announce
-from envbuilder.progress import Reporter
+from envbuilder.support.errors import BadInput, Refused
+from envbuilder.support.progress import Reporter
 
 if TYPE_CHECKING:
-    from envbuilder.make.flow import Made
-    from envbuilder.make.order import Order
+    from envbuilder.workflow.make import Made
+    from envbuilder.workflow.options import MakeOptions
 
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The folder to write. Default: the stack's id, here.")
@@ -45,12 +45,12 @@ def _order(
     native: bool,
     update: bool,
     no_pins: bool,
-) -> "Order":
-    from envbuilder.make.order import Order
+) -> "MakeOptions":
     from envbuilder.matrix import Extras
+    from envbuilder.workflow.options import MakeOptions
 
     request = flags.request()
-    return Order(
+    return MakeOptions(
         flags.matrix(),
         request,
         out,
@@ -95,10 +95,10 @@ def lock(
     as_json: Json = False,
 ) -> None:
     """Select a stack, lock it and render its Dockerfile. Installs nothing, and works on any system."""
-    from envbuilder.make import flow
+    from envbuilder.workflow import make as workflow
 
     order = _order(flags, out, None, ops, native=native, update=update, no_pins=no_pins)
-    made = flow.lock(order, Reporter())
+    made = workflow.lock(order, Reporter())
     if as_json:
         _print_lock(made)
         return
@@ -159,9 +159,9 @@ def make(
     as_json: Json = False,
 ) -> None:
     """Select a stack, lock it, install it, compile its ops and check it."""
-    from envbuilder.certify.certificate import meets
-    from envbuilder.files import write_text
-    from envbuilder.make import flow
+    from envbuilder.certificate.model import meets
+    from envbuilder.support.files import write_text
+    from envbuilder.workflow import make as workflow
 
     if build_only and (require or scripts or junit):
         raise BadInput("--build-only runs no checks, so --require, --check and --junit do not apply.")
@@ -170,11 +170,11 @@ def make(
     reporter = Reporter()
     order = _order(flags, out, lock_file, ops, native=native, update=update, no_pins=no_pins)
     if image:
-        from envbuilder.make.image import make_image
+        from envbuilder.workflow.image import make_image
 
         made = make_image(order, reporter, base=base, checks=not build_only, scripts=scripts or ())
     else:
-        made = flow.make(order, reporter, checks=not build_only, scripts=scripts or ())
+        made = workflow.make(order, reporter, checks=not build_only, scripts=scripts or ())
     certificate = made.certificate
     if not as_json:
         _print_result(made)

@@ -12,12 +12,12 @@ from envbuilder.cli import propose
 from envbuilder.cli.certify import Require, Required, Scripts
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.stack_flags import StackFlags
-from envbuilder.errors import BadInput, Refused
-from envbuilder.progress import Reporter
+from envbuilder.support.errors import BadInput, Refused
+from envbuilder.support.progress import Reporter
 
 if TYPE_CHECKING:
-    from envbuilder.fleet.report import Report
-    from envbuilder.fleet.rows import Selection
+    from envbuilder.report.merge import Report
+    from envbuilder.sweep.rows import Selection
 
 app = typer.Typer(
     help="Many stacks at once: rows for CI, sweeps, workflows, the report.", no_args_is_help=True
@@ -59,7 +59,7 @@ def _select(
     driver: str | None,
     torch_source: str | None,
 ) -> "Selection":
-    from envbuilder.fleet.rows import Selection
+    from envbuilder.sweep.rows import Selection
 
     gpus = None if gpu is None else [gpu]
     flags = StackFlags(matrix_file=matrix_file, gpus=gpus, driver=driver, torch_source=torch_source)
@@ -95,13 +95,13 @@ def list_rows(
     as_json: Json = False,
 ) -> None:
     """The rows to build, each with `make --id`."""
-    from envbuilder.fleet.rows import refuse_too_many, table
+    from envbuilder.sweep.rows import refuse_too_many, table
 
     selection = _select(patterns, matrix_file, shard, gpu, driver, torch_source)
     matrix, rows = selection.matrix, selection.rows()
     if skip_done or passed:
         from envbuilder import host
-        from envbuilder.fleet import done
+        from envbuilder.sweep import done
 
         if passed:
             rows = done.passed(rows, passed, require.value)
@@ -120,7 +120,8 @@ def list_rows(
 
 
 def _show(report: "Report", markdown: str, page: Path, as_json: bool) -> None:
-    from envbuilder.fleet import announce, pages
+    from envbuilder.ci import announce
+    from envbuilder.report import pages
 
     announce.rows(report, markdown)
     if as_json:
@@ -181,10 +182,11 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Make and check every row, here or on Slurm. Run it again to resume."""
-    from envbuilder.fleet import local, pages, results
-    from envbuilder.fleet import slurm as on_slurm
-    from envbuilder.fleet.report import merge
-    from envbuilder.fleet.sweep import Sweep
+    from envbuilder.report import pages, results
+    from envbuilder.report.merge import merge
+    from envbuilder.sweep import local
+    from envbuilder.sweep import slurm as on_slurm
+    from envbuilder.sweep.plan import Sweep
 
     if not slurm and (partition or time or account or sbatch or batch or no_wait):
         raise BadInput("--partition, --time, --account, --sbatch, --batch and --no-wait go with --slurm.")
@@ -211,8 +213,8 @@ def run(
 @app.command(hidden=True)
 def task(folder: Path, job: str, scripts: Scripts = None) -> None:
     """One task of a Slurm array."""
-    from envbuilder.certify.levels import meets
-    from envbuilder.fleet import slurm
+    from envbuilder.certificate.levels import meets
+    from envbuilder.sweep import slurm
 
     flags = [word for script in scripts or () for word in ("--check", str(script))]
     if not meets(slurm.task(folder, job, flags, Reporter()), "compiled"):
@@ -256,8 +258,8 @@ def ci(
     as_json: Json = False,
 ) -> None:
     """Print a workflow that builds, certifies, publishes and reports every row."""
-    from envbuilder.fleet import workflows
-    from envbuilder.fleet.rows import refuse_too_many
+    from envbuilder.ci import workflows
+    from envbuilder.sweep.rows import refuse_too_many
 
     selection = _select(patterns, matrix_file, shard, gpu, driver, torch_source)
     runners = _labels(cpu_runner), _labels(gpu_runner)
@@ -270,7 +272,7 @@ def ci(
         refuse_too_many(rows)
         text = workflows.github(workflow)
     elif jobs:
-        from envbuilder.fleet.done import digests
+        from envbuilder.sweep.done import digests
 
         text = workflows.gitlab_jobs(workflow, rows, digests(rows))
     else:
@@ -304,8 +306,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Merge results into Markdown and one HTML page."""
-    from envbuilder.fleet import pages, results
-    from envbuilder.fleet.report import merge, read_baseline, shipped
+    from envbuilder.report import pages, results
+    from envbuilder.report.merge import merge, read_baseline, shipped
 
     found, expected = (results.gather(paths), None) if paths else shipped()
     expected = results.read_plan(plan) if plan else expected

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from envbuilder.progress import printable
+from envbuilder.support.progress import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from envbuilder.cli.output import Json, print_json
-from envbuilder.errors import BadInput
-from envbuilder.progress import Reporter, printable
+from envbuilder.support.errors import BadInput
+from envbuilder.support.progress import Reporter, printable
 
 
 def propose(
@@ -17,9 +17,9 @@ def propose(
     as_json: Json = False,
 ) -> None:
     """Print a diff that adds new releases, with their pins, to matrices/. It changes no file."""
-    from envbuilder.fleet import propose as proposals
-    from envbuilder.lock.sources import find_sources
     from envbuilder.matrix import load_matrix
+    from envbuilder.sources.mirrors import find_sources
+    from envbuilder.sweep import propose as proposals
 
     sources = find_sources()
     url = index or sources.pypi

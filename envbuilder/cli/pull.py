@@ -9,7 +9,7 @@ from envbuilder.cli.certify import Required
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.push import AtLeast, Repo
 from envbuilder.cli.stack_flags import StackFlags, with_stack_flags
-from envbuilder.progress import Reporter
+from envbuilder.support.progress import Reporter
 
 
 @with_stack_flags

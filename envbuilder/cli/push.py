@@ -8,7 +8,7 @@ import typer
 
 from envbuilder.cli.certify import Required
 from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.progress import Reporter
+from envbuilder.support.progress import Reporter
 
 Repo = Annotated[
     str,

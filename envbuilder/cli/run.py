@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from envbuilder.errors import BadInput
+from envbuilder.support.errors import BadInput
 
 SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
@@ -16,8 +16,8 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The command to run.")],
 ) -> None:
     """Run a command in the activated environment. Its exit code is the command's own."""
-    from envbuilder import process
     from envbuilder.install.activation import activated, was_moved
+    from envbuilder.support import process
 
     words = command[1:] if command[0] == "--" else command
     prefix = folder.absolute() / "env"

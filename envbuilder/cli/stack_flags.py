@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 
 import typer
 
-from envbuilder.errors import BadInput
-from envbuilder.progress import printable
+from envbuilder.support.errors import BadInput
+from envbuilder.support.progress import printable
 
 if TYPE_CHECKING:
     from envbuilder.matrix import Matrix, Request, TorchSource
@@ -124,7 +124,7 @@ class StackFlags:
         if resolve and self.matrix_file:
             request = self.matrix().resolve(request)
         if self.packages or self.files:
-            from envbuilder.matrix.reading import read_project
+            from envbuilder.project.reading import read_project
 
             project = read_project(self.packages or (), self.files or ())
             _tell(project.notes)

@@ -15,13 +15,13 @@ def explain(text: str, *, suggest: bool = True) -> Diagnosis:
 
     Without `suggest` the fix has no `make` command, which is no advice when `make` itself has failed.
     """
-    from envbuilder.diagnose import engine, sieve
+    from envbuilder.diagnose import engine, excerpt
 
-    return engine.diagnose(sieve.excerpt([text.encode(errors="ignore")]), suggest=suggest)
+    return engine.diagnose(excerpt.excerpt([text.encode(errors="ignore")]), suggest=suggest)
 
 
 def explain_stream(stream: BufferedReader, name: str) -> Diagnosis:
     """The same for a log of any size, gzipped or not. One that is empty or binary is BadInput."""
-    from envbuilder.diagnose import engine, sieve
+    from envbuilder.diagnose import engine, excerpt
 
-    return engine.diagnose(sieve.excerpt(sieve.chunks(stream, name), name))
+    return engine.diagnose(excerpt.excerpt(excerpt.chunks(stream, name), name))

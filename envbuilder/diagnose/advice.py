@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Collection, Mapping
 
-from envbuilder.errors import BadInput
 from envbuilder.matrix import Hardware, Matrix, Request, load_matrix
 from envbuilder.matrix.catalog import distance
 from envbuilder.matrix.rules import UNKNOWN
+from envbuilder.support.errors import BadInput
 
 _FLAGS = ("torch", "cuda", "python", "deepspeed", "bitsandbytes")  # triton follows from torch
 _OWN_LIMITS = {"toolkit-nvcc"}  # rules about what envbuilder can make, not about what can work

@@ -9,8 +9,8 @@ from envbuilder.diagnose.entries import Entry, parse
 from envbuilder.diagnose.findings import Finding, Reading, Standing
 from envbuilder.diagnose.model import Diagnosis
 from envbuilder.diagnose.signatures import DATA, Hit, signatures
-from envbuilder.files import read_toml
-from envbuilder.progress import printable
+from envbuilder.support.files import read_toml
+from envbuilder.support.progress import printable
 
 _QUOTE = 500
 _NO_DIGITS = str.maketrans("", "", "0123456789")

@@ -8,7 +8,7 @@ from typing import Any
 
 from envbuilder.diagnose.entries import Entry, Frame
 from envbuilder.diagnose.signatures import DATA, Hit, signatures
-from envbuilder.files import read_toml
+from envbuilder.support.files import read_toml
 
 IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 _NO_MODULE = re.compile(r"No module named '?([\w.]+)")

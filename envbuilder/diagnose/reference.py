@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from envbuilder.diagnose.signatures import Signature, topics
-from envbuilder.files import read_text, write_text
+from envbuilder.support.files import read_text, write_text
 
 MARK = "<!-- Generated from envbuilder/diagnose/kinds/ to the end of the page. -->"
 

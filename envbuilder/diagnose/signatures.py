@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from envbuilder.diagnose.model import Blame
-from envbuilder.files import read_toml
+from envbuilder.support.files import read_toml
 
 DATA = Path(__file__).parent
 TOPICS = (

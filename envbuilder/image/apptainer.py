@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from envbuilder import process
-from envbuilder.errors import BadInput, Unavailable
 from envbuilder.image.engine import last_line
-from envbuilder.progress import Reporter
+from envbuilder.support import process
+from envbuilder.support.errors import BadInput, Unavailable
+from envbuilder.support.progress import Reporter
 
 _NOTE_KEY = "envbuilder.config-digest"
 _GENERIC_JSON = "6"

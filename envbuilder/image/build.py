@@ -11,18 +11,18 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from envbuilder import process
 from envbuilder.diagnose import explain
-from envbuilder.errors import BadInput, EnvbuilderError, Refused, Unavailable
 from envbuilder.image import engine, labels, layers
 from envbuilder.image.context import Context, secrets
 from envbuilder.image.engine import Image
 from envbuilder.image.render import rendered
-from envbuilder.install.built import build_key, cached_build, get_or_build
 from envbuilder.install.context import Installation
-from envbuilder.lock import failures
+from envbuilder.install.wheel_cache import build_key, cached_build, get_or_build
 from envbuilder.lock.model import Lock, PythonPackage
-from envbuilder.progress import Step
+from envbuilder.sources import failures
+from envbuilder.support import process
+from envbuilder.support.errors import BadInput, EnvbuilderError, Refused, Unavailable
+from envbuilder.support.progress import Step
 
 LOCAL_NAME = "envbuilder"
 _STEP_OUTPUT = re.compile(r"(?m)^#\d+ \d+\.\d+ (.*)$")

@@ -16,17 +16,17 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from envbuilder.errors import BadInput
-from envbuilder.files import write_text
 from envbuilder.image.render import FOLDER, rendered
 from envbuilder.install.builds import compile_jobs, fetch_project
-from envbuilder.install.built import get_or_build
 from envbuilder.install.context import Installation
+from envbuilder.install.wheel_cache import get_or_build
 from envbuilder.lock.conda import call_rattler
-from envbuilder.lock.download import download
 from envbuilder.lock.file import LOCK_NAME
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
-from envbuilder.lock.sources import Sources
+from envbuilder.sources.download import download
+from envbuilder.sources.mirrors import Sources
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import write_text
 
 _PYTHON = b'#!/bin/sh\nexec /run/tools/env/bin/python "$@"\n'
 _UNUSED = re.compile(r"/(__pycache__|env/(include|share|conda-meta))$|\.a$")

@@ -1,9 +1,9 @@
 """The committed Dockerfiles/, one for each row. `python -m envbuilder.image.dockerfiles` writes them again."""
 
-from envbuilder.files import write_text
 from envbuilder.image.render import dockerfile
 from envbuilder.matrix import load_matrix
-from envbuilder.paths import templates_dir
+from envbuilder.support.files import write_text
+from envbuilder.support.paths import templates_dir
 
 SUFFIX = ".Dockerfile"
 FOLDER = templates_dir().parent / "Dockerfiles"

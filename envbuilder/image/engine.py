@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from envbuilder import cache, process
-from envbuilder.errors import EnvbuilderError, Refused, Unavailable
-from envbuilder.files import write_text
 from envbuilder.image import labels
-from envbuilder.lock.failures import disk_is_full
-from envbuilder.progress import Reporter
+from envbuilder.sources.failures import disk_is_full
+from envbuilder.support import cache, process
+from envbuilder.support.errors import EnvbuilderError, Refused, Unavailable
+from envbuilder.support.files import write_text
+from envbuilder.support.progress import Reporter
 
 _ANSWER_SECONDS = 60
 _DENIED = re.compile(r"(?i)unauthorized|denied|no basic auth|authentication required|authorization failed")

@@ -5,10 +5,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from envbuilder.install.built import build_key, op_settings
+from envbuilder.install.wheel_cache import build_key, op_settings
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
-from envbuilder.lock.site_settings import CHANNEL
 from envbuilder.matrix.versions import build_tag
+from envbuilder.sources.site_settings import CHANNEL
 
 Job = dict[str, Any]
 
@@ -39,7 +39,7 @@ def _job(
         "link": link,  # join CUDA_HOME afresh
     }
     if any(package.source == "pytorch" for package in wheels):
-        from envbuilder.lock.torch_index import default_torch_index
+        from envbuilder.sources.torch_index import default_torch_index
 
         job |= {"torch_index": default_torch_index(), "torch_build": build_tag(lock.stack.torch_cuda)}
     return job

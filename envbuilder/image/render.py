@@ -5,13 +5,13 @@ import json
 import re
 from pathlib import Path
 
-from envbuilder.errors import BadInput
 from envbuilder.image import labels, layers
-from envbuilder.install.recipe import hook
+from envbuilder.inside.build import hook
 from envbuilder.lock.model import Lock
 from envbuilder.matrix import Stack, summary
-from envbuilder.paths import PACKAGE, templates_dir
-from envbuilder.render import render
+from envbuilder.support.errors import BadInput
+from envbuilder.support.paths import PACKAGE, templates_dir
+from envbuilder.support.templates import render
 
 PREFIX = "/opt/envbuilder"
 FOLDER = "image-recipe"
@@ -78,9 +78,14 @@ def dockerfile(stack: Stack, lock: Lock | None = None, base: str | None = None) 
 
 
 def _scripts() -> dict[str, Path]:
-    own = ["image/inside/steps.py", "image/inside/any_user.py", "lock/conda_child.py", "probes/manifest.py"]
+    own = [
+        "image/inside/steps.py",
+        "image/inside/any_user.py",
+        "lock/conda_child.py",
+        "inside/checks/manifest.py",
+    ]
     paths = [templates_dir() / "image/tools.sh", *(PACKAGE / name for name in own)]
-    recipe = sorted((PACKAGE / "install/recipe").glob("*.py"))
+    recipe = sorted((PACKAGE / "inside/build").glob("*.py"))
     return {f"{FOLDER}/{p.name}": p for p in paths} | {f"{FOLDER}/recipe/{p.name}": p for p in recipe}
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from envbuilder.install.recipe import hook
+from envbuilder.inside.build import hook
 
 ORIGIN = "share/envbuilder/origin.json"
 

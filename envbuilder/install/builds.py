@@ -5,20 +5,21 @@ import json
 import shutil
 from pathlib import Path
 
-from envbuilder import host, process
+from envbuilder import host
 from envbuilder.diagnose import explain
-from envbuilder.errors import EnvbuilderError, Refused
-from envbuilder.install.built import build_key, get_or_build, op_settings
 from envbuilder.install.context import METADATA, Installation
+from envbuilder.install.wheel_cache import build_key, get_or_build, op_settings
 from envbuilder.install.wheels import install_built
 from envbuilder.lock import sdists
-from envbuilder.lock.download import cached, download
-from envbuilder.lock.failures import disk_is_full, full_disk
 from envbuilder.lock.model import PythonPackage
 from envbuilder.lock.pylock import address
-from envbuilder.lock.uv_tool import Resolver
 from envbuilder.matrix import load_matrix
-from envbuilder.progress import Step
+from envbuilder.sources.download import cached, download
+from envbuilder.sources.failures import disk_is_full, full_disk
+from envbuilder.sources.uv_tool import Resolver
+from envbuilder.support import process
+from envbuilder.support.errors import EnvbuilderError, Refused
+from envbuilder.support.progress import Step
 
 _COMPILER_BYTES = 2 << 30  # the peak of one compiler that parses torch's headers
 _OPS_NAMED = 5  # in a progress line

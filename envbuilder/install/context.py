@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder import process
-from envbuilder.install import recipe
+from envbuilder.inside import build as recipe
 from envbuilder.install.activation import activated
 from envbuilder.lock.model import Lock
-from envbuilder.lock.sources import Sources
-from envbuilder.progress import Reporter
+from envbuilder.sources.mirrors import Sources
+from envbuilder.support import process
+from envbuilder.support.progress import Reporter
 
 RECIPE = Path(recipe.__file__).parent
 METADATA = "share/envbuilder"

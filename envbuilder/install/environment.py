@@ -1,21 +1,21 @@
 """Install a Lock into a new prefix."""
 
-from envbuilder.errors import Refused
-from envbuilder.files import write_text
-from envbuilder.install import witnesses
+from envbuilder.inside.checks import manifest
+from envbuilder.install import hash_cache
 from envbuilder.install.builds import install_source_packages
 from envbuilder.install.context import METADATA, Installation
-from envbuilder.install.fitness import note_cached
-from envbuilder.install.state import write_origin
+from envbuilder.install.drift import write_origin
+from envbuilder.install.preflight import note_cached
 from envbuilder.install.wheels import install_wheels
 from envbuilder.lock.conda import call_rattler
-from envbuilder.lock.failures import failure
 from envbuilder.lock.file import LOCK_NAME
-from envbuilder.probes import manifest
+from envbuilder.sources.failures import failure
+from envbuilder.support.errors import Refused
+from envbuilder.support.files import write_text
 
 
 def install(job: Installation, lock_text: str) -> None:
-    vouched = witnesses.untouched_files()
+    vouched = hash_cache.untouched_files()
     with job.reporter.step("Install the conda layer") as step:
         packages = [package.model_dump() for package in job.lock.conda]
         request = {"action": "install", "packages": packages, "prefix": str(job.prefix)}
@@ -35,4 +35,4 @@ def install(job: Installation, lock_text: str) -> None:
     if edited := shared.intersection(manifest.changes(files, final).get("changed", ())):
         raise Refused(f"{min(edited)} changed while it was being installed.", hint="Run it again.")
     manifest.write(job.prefix, job.lock.digest, final)
-    witnesses.remember(job.prefix)
+    hash_cache.remember(job.prefix)

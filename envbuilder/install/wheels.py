@@ -7,13 +7,13 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from envbuilder.errors import Refused
+from envbuilder.inside.checks import manifest
 from envbuilder.install.context import Installation
-from envbuilder.lock.failures import failure, is_transient
 from envbuilder.lock.model import PythonPackage
-from envbuilder.lock.uv_tool import run_uv
-from envbuilder.probes import manifest
-from envbuilder.progress import Step
+from envbuilder.sources.failures import failure, is_transient
+from envbuilder.sources.uv_tool import run_uv
+from envbuilder.support.errors import Refused
+from envbuilder.support.progress import Step
 
 _DOING = "installing the wheels"
 

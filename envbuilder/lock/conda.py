@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from envbuilder import cache, process
-from envbuilder.lock.failures import failure, is_transient
 from envbuilder.lock.model import CondaPackage
 from envbuilder.lock.pins import require_listed
-from envbuilder.lock.site_settings import CHANNEL
-from envbuilder.lock.sources import Sources, login, public
 from envbuilder.matrix.stack import Specs, Stack
+from envbuilder.sources.failures import failure, is_transient
+from envbuilder.sources.mirrors import Sources, login, public
+from envbuilder.sources.site_settings import CHANNEL
+from envbuilder.support import cache, process
 
 CHILD = Path(__file__).with_name("conda_child.py")
 _ATTEMPTS = 3  # py-rattler does not retry a connection that is cut

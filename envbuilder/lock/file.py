@@ -9,10 +9,10 @@ from urllib.parse import unquote, urlsplit
 import yaml
 from pydantic import ValidationError
 
-from envbuilder.errors import BadInput
-from envbuilder.files import MEBIBYTE, read_text
 from envbuilder.lock.model import RECIPE_VERSION, CondaPackage, Lock, PythonPackage
-from envbuilder.record import first_problem
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import MEBIBYTE, read_text
+from envbuilder.support.record import first_problem
 
 LOCK_NAME = "conda-lock.yml"
 FORMAT = "1"

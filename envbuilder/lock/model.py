@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from envbuilder.matrix.stack import Extras, Stack
-from envbuilder.record import Record
+from envbuilder.support.record import Record
 
 DIGEST_SCHEME = "v1"
 NATIVE = "native"
-# Raise this when a change to install/recipe/ changes what is built. It is part of the digest.
+# Raise this when a change to inside/build/ changes what is built. It is part of the digest.
 RECIPE_VERSION = 1
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.+!-]*$")]

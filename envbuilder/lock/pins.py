@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder.errors import BadInput, Refused, Unavailable
-from envbuilder.files import read_text
 from envbuilder.lock.model import Lock
-from envbuilder.paths import matrices_dir
+from envbuilder.support.errors import BadInput, Refused, Unavailable
+from envbuilder.support.files import read_text
+from envbuilder.support.paths import matrices_dir
 
 _CONDA_SUFFIXES = (".conda", ".tar.bz2")
 

@@ -8,11 +8,11 @@ from urllib.parse import unquote, urlsplit
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
-from envbuilder.errors import BadInput, Refused
-from envbuilder.lock.download import download
 from envbuilder.lock.model import PythonPackage
-from envbuilder.lock.sources import public
-from envbuilder.lock.uv_tool import Entry, Resolver
+from envbuilder.sources.download import download
+from envbuilder.sources.mirrors import public
+from envbuilder.sources.uv_tool import Entry, Resolver
+from envbuilder.support.errors import BadInput, Refused
 
 _LEGACY_PLATFORMS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from pydantic import Field, ValidationError
 
-from envbuilder.errors import BadInput, Refused
-from envbuilder.files import read_toml
 from envbuilder.lock.model import NATIVE, OpSettings
 from envbuilder.matrix.stack import Stack
-from envbuilder.paths import matrices_dir
-from envbuilder.record import Record, first_problem
+from envbuilder.support.errors import BadInput, Refused
+from envbuilder.support.files import read_toml
+from envbuilder.support.paths import matrices_dir
+from envbuilder.support.record import Record, first_problem
 
 ALL = "all"
 

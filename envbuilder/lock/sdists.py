@@ -5,12 +5,12 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from envbuilder import cache, process
-from envbuilder.errors import Refused
-from envbuilder.files import read_toml
-from envbuilder.lock.failures import failure
 from envbuilder.lock.model import PythonPackage
-from envbuilder.lock.sources import Sources
+from envbuilder.sources.failures import failure
+from envbuilder.sources.mirrors import Sources
+from envbuilder.support import cache, process
+from envbuilder.support.errors import Refused
+from envbuilder.support.files import read_toml
 
 _DEFAULT_BUILD_NEEDS = ("setuptools", "wheel")
 _METADATA_FILES = ("PKG-INFO", "pyproject.toml", "requires.txt", "setup.py")

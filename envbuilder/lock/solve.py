@@ -5,16 +5,16 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from envbuilder.errors import Refused
 from envbuilder.lock.conda import solve_conda
 from envbuilder.lock.model import CondaPackage, Lock, OpSettings
 from envbuilder.lock.pins import Pins
 from envbuilder.lock.recipe import load_recipe
-from envbuilder.lock.sources import Sources
-from envbuilder.lock.uv_tool import Resolver
 from envbuilder.lock.wheels import WheelSolve
 from envbuilder.matrix.stack import Extras, Specs, Stack
-from envbuilder.progress import Reporter
+from envbuilder.sources.mirrors import Sources
+from envbuilder.sources.uv_tool import Resolver
+from envbuilder.support.errors import Refused
+from envbuilder.support.progress import Reporter
 
 
 def _distributions(packages: Sequence[CondaPackage]) -> dict[str, str]:

@@ -15,19 +15,19 @@ from packaging.utils import (
     parse_wheel_filename,
 )
 
-from envbuilder import process
-from envbuilder.errors import EnvbuilderError, Refused
 from envbuilder.lock import sdists
-from envbuilder.lock.download import download
-from envbuilder.lock.failures import failure
 from envbuilder.lock.model import PythonPackage
 from envbuilder.lock.pins import require_listed
 from envbuilder.lock.pylock import package_of
 from envbuilder.lock.recipe import load_recipe
-from envbuilder.lock.uv_tool import Entry, Resolver
 from envbuilder.matrix.stack import Extras, Specs, Stack
 from envbuilder.matrix.versions import build_tag
-from envbuilder.progress import Reporter
+from envbuilder.sources.download import download
+from envbuilder.sources.failures import failure
+from envbuilder.sources.uv_tool import Entry, Resolver
+from envbuilder.support import process
+from envbuilder.support.errors import EnvbuilderError, Refused
+from envbuilder.support.progress import Reporter
 
 _UNBUILDABLE = re.compile(r"Failed to (?:download and )?build `([\w.-]+)(?:==([^`]+)| @ (?!git\+)([^`]+))`")
 _NVIDIA = ("nvidia-", "cuda-")

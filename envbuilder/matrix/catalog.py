@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from envbuilder.errors import BadInput
 from envbuilder.matrix.data import Row, StacksFile, Tables
 from envbuilder.matrix.gpus import ascending
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Facts, Rules
 from envbuilder.matrix.stack import Stack
 from envbuilder.matrix.versions import build_tag, from_build_tag, key, minor
 from envbuilder.matrix.wishes import accepts, label
+from envbuilder.support.errors import BadInput
 
 SUFFIXES = {"deepspeed": "ds", "triton": "triton", "bitsandbytes": "bnb"}
 _ID = re.compile(

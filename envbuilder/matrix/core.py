@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from envbuilder.errors import BadInput, Refused
 from envbuilder.matrix import data, results, wishes
 from envbuilder.matrix.catalog import SUFFIXES, Catalog, facts_of
 from envbuilder.matrix.entries import Entries, Entry
@@ -14,7 +13,8 @@ from envbuilder.matrix.search import Machine, Search, clashes
 from envbuilder.matrix.stack import Gpu, Hardware, Request, Specs, Stack, TorchSource
 from envbuilder.matrix.verdict import Verdict, fits_a_command, make_command
 from envbuilder.matrix.versions import is_spans, within
-from envbuilder.paths import matrices_dir
+from envbuilder.support.errors import BadInput, Refused
+from envbuilder.support.paths import matrices_dir
 
 _SPEC_KINDS = ("conda", "wheels", "constraints", "preferences")
 

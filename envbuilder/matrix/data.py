@@ -5,11 +5,11 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
-from envbuilder.errors import BadInput
-from envbuilder.files import read_toml
 from envbuilder.matrix.stack import TorchSource
 from envbuilder.matrix.versions import VERSION
-from envbuilder.record import Record, first_problem
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import read_toml
+from envbuilder.support.record import Record, first_problem
 
 Version = Annotated[str, Field(pattern=VERSION)]
 Minor = Annotated[str, Field(pattern=r"^\d+\.\d+$")]

@@ -2,7 +2,7 @@
 
 from envbuilder.matrix.rules import Problem
 from envbuilder.matrix.stack import Extras, Stack
-from envbuilder.record import Record
+from envbuilder.support.record import Record
 
 
 class Entry(Record):

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from envbuilder.errors import BadInput
 from envbuilder.matrix.stack import Gpu
 from envbuilder.matrix.versions import key
+from envbuilder.support.errors import BadInput
 
 _CAPABILITY = re.compile(r"(?:sm|compute)?[_ -]?(\d\d?)\.?(\d)[af]?(?:\+ptx)?")
 _VENDOR = re.compile(r"\b(?:nvidia|geforce|tesla|generation)\b")

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from envbuilder.errors import BadInput
-from envbuilder.files import MEBIBYTE, read_text
 from envbuilder.matrix.gpus import serves
 from envbuilder.matrix.rules import PACKAGES
 from envbuilder.matrix.stack import Stack
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import MEBIBYTE, read_text
 
 LEVELS = ("untested", "failed", "compiled", "certified")  # worst to best
 

@@ -10,7 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from envbuilder.matrix.data import Rule, Tables
 from envbuilder.matrix.versions import build_tag, describe, is_spans, within
-from envbuilder.record import Record
+from envbuilder.support.record import Record
 
 PACKAGES = (
     "torch",

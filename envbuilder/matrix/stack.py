@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from envbuilder.record import Record
+from envbuilder.support.record import Record
 
 TorchSource = Literal["pypi", "pytorch"]
 

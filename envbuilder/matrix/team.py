@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from envbuilder.errors import BadInput
-from envbuilder.matrix import pip_format, wishes
-from envbuilder.matrix.project import Project
-from envbuilder.matrix.reading import read_project
+from envbuilder.matrix import wishes
 from envbuilder.matrix.stack import Request, Stack
 from envbuilder.matrix.yaml_file import read_yaml
+from envbuilder.project import requirements_txt
+from envbuilder.project.model import Project
+from envbuilder.project.reading import read_project
+from envbuilder.support.errors import BadInput
 
 AXES = (*wishes.FIELDS, "gpu", "driver", "torch_source", "extras")
 MOST_COMBINATIONS = 10_000
@@ -67,7 +68,7 @@ class Team:
         project = read_project(files=[self.path.parent / file for file in files.values()])
         for text in texts:
             if text not in files:
-                pip_format.read_line(project, text, where, self.path.parent)
+                requirements_txt.read_line(project, text, where, self.path.parent)
         return project
 
     def _axes(self, value: Any, section: str) -> dict[str, list[str]]:

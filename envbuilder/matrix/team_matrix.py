@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from envbuilder.errors import BadInput, Refused
 from envbuilder.matrix import wishes
 from envbuilder.matrix.core import Matrix
 from envbuilder.matrix.entries import Entries, Entry, Refusal
@@ -12,6 +11,7 @@ from envbuilder.matrix.rules import Problem
 from envbuilder.matrix.search import Search
 from envbuilder.matrix.stack import Hardware, Request, Stack, TorchSource
 from envbuilder.matrix.team import Combination, Team, request_of, row_id
+from envbuilder.support.errors import BadInput, Refused
 
 
 class TeamMatrix(Matrix):

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Collection
 
-from envbuilder.errors import Refused
 from envbuilder.matrix.rules import Problem
 from envbuilder.matrix.stack import Extras, Request, Stack
 from envbuilder.matrix.versions import build_tag
 from envbuilder.matrix.wishes import pins
-from envbuilder.record import Record
+from envbuilder.support.errors import Refused
+from envbuilder.support.record import Record
 
 _MOST_EXTRAS_IN_A_COMMAND = 8
 

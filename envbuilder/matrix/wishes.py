@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from envbuilder.errors import BadInput
 from envbuilder.matrix.stack import Extras, Request
 from envbuilder.matrix.versions import from_build_tag, key, minor
+from envbuilder.support.errors import BadInput
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from envbuilder.errors import BadInput
-from envbuilder.files import read_text
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import read_text
 
 
 class _Loader(yaml.BaseLoader):

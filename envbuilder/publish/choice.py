@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuilder import host, process
-from envbuilder.certify.certificate import Certificate, meets, parse_certificate
-from envbuilder.certify.levels import EARNED
-from envbuilder.errors import BadInput, Refused
+from envbuilder import host
+from envbuilder.certificate.levels import EARNED
+from envbuilder.certificate.model import Certificate, meets, parse_certificate
 from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import Hardware, Matrix, Request, Stack, satisfies, wishes
 from envbuilder.matrix.versions import key
 from envbuilder.publish.registry import CERTIFICATE, Manifest, Registry
 from envbuilder.publish.signing import Cosign
+from envbuilder.support import process
+from envbuilder.support.errors import BadInput, Refused
 
 _SHOWN = 12
 

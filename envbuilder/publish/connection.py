@@ -17,11 +17,11 @@ from docker import auth as docker_auth
 from docker.errors import DockerException
 from requests.adapters import HTTPAdapter, Retry
 
-from envbuilder.errors import BadInput, Unavailable
 from envbuilder.image import engine
-from envbuilder.lock.site_settings import read_site
 from envbuilder.publish.reference import Repository
-from envbuilder.redact import remember
+from envbuilder.sources.site_settings import read_site
+from envbuilder.support.errors import BadInput, Unavailable
+from envbuilder.support.redact import remember
 
 CERTIFICATES = Path("/etc/docker/certs.d")
 _TIMEOUTS = (15, 600)  # a registry hashes a whole layer before it answers

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder.certify.certificate import Certificate
-from envbuilder.errors import BadInput
+from envbuilder.certificate.model import Certificate
 from envbuilder.image import apptainer, engine, usage
-from envbuilder.progress import Reporter
 from envbuilder.publish.choice import Wanted, choose
 from envbuilder.publish.connection import connect
 from envbuilder.publish.reference import Repository
 from envbuilder.publish.registry import Registry
 from envbuilder.publish.signing import Cosign
+from envbuilder.support.errors import BadInput
+from envbuilder.support.progress import Reporter
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from envbuilder.certificate.model import Certificate, meets, read_certificate
 from envbuilder.certify import containers, store
-from envbuilder.certify.certificate import Certificate, meets, read_certificate
-from envbuilder.errors import BadInput, Refused, Unavailable
 from envbuilder.image import engine, labels, layers
 from envbuilder.image.build import LOCAL_NAME, fixed_tag
 from envbuilder.lock.file import LOCK_NAME, read_lock
 from envbuilder.lock.model import NATIVE, Lock
-from envbuilder.progress import Reporter
 from envbuilder.publish.connection import Broken, connect
 from envbuilder.publish.reference import Repository
 from envbuilder.publish.registry import CERTIFICATE, EMPTY, SBOM, Manifest, Registry
 from envbuilder.publish.sbom import sbom
 from envbuilder.publish.signing import Cosign
 from envbuilder.publish.upload import upload
+from envbuilder.support.errors import BadInput, Refused, Unavailable
+from envbuilder.support.progress import Reporter
 
 
 @dataclass(frozen=True)

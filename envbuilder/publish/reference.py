@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from envbuilder.errors import BadInput
+from envbuilder.support.errors import BadInput
 
 DIGEST = r"sha256:[0-9a-f]{64}"
 TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"

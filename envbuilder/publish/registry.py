@@ -13,11 +13,11 @@ from typing import IO, Annotated, Any
 import requests
 from pydantic import ConfigDict, Field, ValidationError
 
-from envbuilder.errors import Refused, Unavailable
-from envbuilder.files import MEBIBYTE
 from envbuilder.publish.connection import Broken, Connection
 from envbuilder.publish.reference import DIGEST, TAG
-from envbuilder.record import Record
+from envbuilder.support.errors import Refused, Unavailable
+from envbuilder.support.files import MEBIBYTE
+from envbuilder.support.record import Record
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"

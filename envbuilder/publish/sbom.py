@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 
 from envbuilder.image import labels
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
-from envbuilder.lock.site_settings import CHANNEL
+from envbuilder.sources.site_settings import CHANNEL
 
 
 def _sha256(value: str) -> list[dict[str, str]]:

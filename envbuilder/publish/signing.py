@@ -4,10 +4,10 @@ import os
 import re
 import shutil
 
-from envbuilder import process
-from envbuilder.errors import BadInput, Unavailable
 from envbuilder.image.engine import last_line
 from envbuilder.publish.connection import Connection
+from envbuilder.support import process
+from envbuilder.support.errors import BadInput, Unavailable
 
 # cosign 3 would otherwise ask Sigstore's services, and keep signatures where cosign 2 does not look.
 _OFF_WHERE_KNOWN = ("--use-signing-config", "--new-bundle-format")

@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO
 
-from envbuilder import cache, host, process
-from envbuilder.errors import Refused
+from envbuilder import host
 from envbuilder.image import engine
-from envbuilder.progress import Reporter, Step
 from envbuilder.publish.registry import CONFIG, Descriptor, Manifest, Registry, describe, manifest_of
+from envbuilder.support import cache, process
+from envbuilder.support.errors import Refused
+from envbuilder.support.progress import Reporter, Step
 
 _GZIP = "application/vnd.oci.image.layer.v1.tar+gzip"
 _PACKED = {b"\x1f\x8b": _GZIP, b"\x28\xb5": "application/vnd.oci.image.layer.v1.tar+zstd"}

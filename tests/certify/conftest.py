@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from envbuilder import host
+from envbuilder.certificate.model import read_certificate
 from envbuilder.certify import suite, targets
-from envbuilder.certify.certificate import read_certificate
 from envbuilder.matrix.stack import Gpu, Hardware
-from envbuilder.progress import Reporter
+from envbuilder.support.progress import Reporter
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from envbuilder.certify import plan, suite, targets
 from envbuilder.diagnose import explain
 from envbuilder.lock.conda import call_rattler
 from envbuilder.lock.file import read_lock
-from envbuilder.lock.sources import find_sources
-from envbuilder.progress import Reporter
+from envbuilder.sources.mirrors import find_sources
+from envbuilder.support.progress import Reporter
 
 pytestmark = pytest.mark.slow
 

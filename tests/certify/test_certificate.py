@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.certify import certificate as certificates
-from envbuilder.certify import plan
-from envbuilder.certify.catalogue import JOBS
-from envbuilder.certify.certificate import (
+from envbuilder.certificate import model as certificates
+from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS
+from envbuilder.certificate.model import (
     SCHEMA_FILE,
     Certificate,
     Check,
@@ -22,11 +21,12 @@ from envbuilder.certify.certificate import (
     parse_certificate,
     read_certificate,
 )
-from envbuilder.certify.levels import CHECK_SET, CHECK_SETS
+from envbuilder.certify import plan
+from envbuilder.certify.checks import JOBS
 from envbuilder.certify.suite import PROBES
-from envbuilder.errors import BadInput
 from envbuilder.lock.model import Lock, OpSettings
 from envbuilder.matrix.stack import Extras, Gpu, Hardware
+from envbuilder.support.errors import BadInput
 
 H100, T4 = Gpu(name="NVIDIA H100", capability="9.0"), Gpu(name="Tesla T4", capability="7.5")
 GPU_CHECKS = """gpu pinned-memory fused-adam fused-adam-jit triton-kernel torch-compile bitsandbytes-nf4

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from envbuilder.certificate.model import parse_certificate
 from envbuilder.certify import plan, suite, targets
-from envbuilder.certify.catalogue import Job
-from envbuilder.certify.certificate import parse_certificate
-from envbuilder.errors import BadInput
-from envbuilder.progress import Reporter
+from envbuilder.certify.checks import Job
+from envbuilder.support.errors import BadInput
+from envbuilder.support.progress import Reporter
 
 SEGFAULT = "import ctypes\ndef pin_memory():\n    ctypes.string_at(0)\n"
 

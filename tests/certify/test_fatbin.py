@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.probes.context import Failure
-from envbuilder.probes.fatbin import Cubin, read
+from envbuilder.inside.checks.context import Failure
+from envbuilder.inside.checks.fatbin import Cubin, read
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import sys
 import jsonschema
 import pytest
 
+from envbuilder.certificate.model import SCHEMA_FILE, read_certificate
 from envbuilder.certify import plan, suite, targets
-from envbuilder.certify.catalogue import JOBS
-from envbuilder.certify.certificate import SCHEMA_FILE, read_certificate
+from envbuilder.certify.checks import JOBS
+from envbuilder.inside.checks import fatbin
 from envbuilder.lock.file import read_lock
-from envbuilder.paths import PACKAGE
-from envbuilder.probes import fatbin
-from envbuilder.progress import Reporter
+from envbuilder.support.paths import PACKAGE
+from envbuilder.support.progress import Reporter
 
 pytestmark = pytest.mark.slow
 
@@ -106,7 +106,7 @@ def test_machine_code_is_read_as_cuobjdump_reads_it(real_folder, write, tmp_path
 
 def test_an_all_gather_over_gloo_is_whole_though_nobody_waits_for_it(real_folder, tmp_path):
     """ZeRO-3 reads the results of all-gathers of which it has waited only for the last."""
-    arguments = ["-c", LATE_RANK, PACKAGE / "probes/over_gloo.py", tmp_path / "ranks"]
+    arguments = ["-c", LATE_RANK, PACKAGE / "inside/checks/over_gloo.py", tmp_path / "ranks"]
     done = subprocess.run(
         [real_folder / "env/bin/python", *arguments], capture_output=True, text=True, timeout=120
     )

@@ -3,8 +3,8 @@ from xml.etree import ElementTree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from envbuilder.certificate.model import Check
 from envbuilder.certify import views
-from envbuilder.certify.certificate import Check
 
 
 def failing(certificate, message, status="failed"):

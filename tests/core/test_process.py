@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder import process
-from envbuilder.errors import Refused, Unavailable
-from envbuilder.progress import printable
-from envbuilder.redact import redact
+from envbuilder.support import process
+from envbuilder.support.errors import Refused, Unavailable
+from envbuilder.support.progress import printable
+from envbuilder.support.redact import redact
 
 ESCAPER = "import subprocess, time; print(subprocess.Popen(['sleep', '60'], start_new_session=True).pid, flush=True)"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuilder.certify.certificate import read_certificate
+from envbuilder.certificate.model import read_certificate
 from envbuilder.lock.pins import read_pins
 from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import load_matrix, markdown_grid

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from envbuilder.cli.diagnose import diagnose
-from envbuilder.diagnose import explain, sieve
+from envbuilder.diagnose import excerpt, explain
 from envbuilder.diagnose.views import report
-from envbuilder.errors import BadInput
-from envbuilder.progress import printable
+from envbuilder.support.errors import BadInput
+from envbuilder.support.progress import printable
 
 LOG = (Path(__file__).parent / "cases" / "slurm-cuda-mismatch.log").read_bytes()
 app = typer.Typer()
@@ -99,7 +99,7 @@ def test_an_error_in_the_middle_of_a_large_log(run, newline):
     )
     filler = b"".join(step % (n, n) for n in range(8000))
     data = (filler + LOG + filler).replace(b"\n", newline)
-    assert len(sieve.excerpt([data])) < len(data) / 3
+    assert len(excerpt.excerpt([data])) < len(data) / 3
     assert json.loads(run(data, "--json").stdout)["kind"] == "nvcc-torch-mismatch"
 
 
@@ -107,7 +107,7 @@ def test_an_error_in_the_middle_of_a_large_log(run, newline):
 @given(st.integers(1, 20_000))
 def test_the_size_of_reads_changes_nothing(size):
     data = LOG * 3
-    assert sieve.excerpt(data[start : start + size] for start in range(0, len(data), size)).strip() == (
+    assert excerpt.excerpt(data[start : start + size] for start in range(0, len(data), size)).strip() == (
         data.decode().strip()
     )
 

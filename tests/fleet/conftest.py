@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuilder import ci_log
 from envbuilder.cli.main import main
 from envbuilder.matrix import load_matrix
+from envbuilder.support import ci_log
 
 
 @pytest.fixture

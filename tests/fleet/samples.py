@@ -2,7 +2,7 @@
 
 import json
 
-from envbuilder.certify.levels import CHECK_SET, mandatory
+from envbuilder.certificate.levels import CHECK_SET, mandatory
 
 H100 = {"name": "NVIDIA H100 80GB HBM3", "capability": "9.0"}
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "capability": "8.0"}

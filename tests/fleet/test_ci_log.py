@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from envbuilder import ci_log
-from envbuilder.certify.certificate import Certificate
-from envbuilder.errors import Refused
-from envbuilder.fleet import announce
-from envbuilder.progress import Reporter
+from envbuilder.certificate.model import Certificate
+from envbuilder.ci import announce
+from envbuilder.support import ci_log
+from envbuilder.support.errors import Refused
+from envbuilder.support.progress import Reporter
 from tests.fleet.samples import certificate, save
 
 

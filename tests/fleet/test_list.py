@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.fleet import rows
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
 from envbuilder.lock.pins import format_pins, pins_path
 from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import Extras
-from envbuilder.paths import matrices_dir
+from envbuilder.support.paths import matrices_dir
+from envbuilder.sweep import rows
 from tests.fleet.samples import A100, H100, certificate, save
 
 
@@ -87,7 +87,7 @@ def test_a_row_is_done_only_for_its_digest_and_gpu(cli, stacks, tmp_path, monkey
     assert left("--gpu", "h100") == left("--gpu", "9.0") == left() == []
     assert left("--gpu", "h200") == left("--gpu", "a100") == left("--gpu", "h100,a100") == [stack.id]
     with monkeypatch.context() as later:
-        later.setattr("envbuilder.fleet.done.CHECK_SET", 2)
+        later.setattr("envbuilder.sweep.done.CHECK_SET", 2)
         assert left("--gpu", "h100") == [stack.id]
     pins.write_text(format_pins(lock).replace("0" * 64, "1" * 64))
     assert left("--gpu", "h100") == [stack.id]

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.fleet import tasks
-from envbuilder.fleet.ledger import RowFolder, Status
-from envbuilder.fleet.report import merge
-from envbuilder.fleet.results import Found, Result
+from envbuilder.report.merge import merge
+from envbuilder.report.results import Found, Result
+from envbuilder.sweep import tasks
+from envbuilder.sweep.state import RowFolder, Status
 from tests.fleet.samples import A100, H100, certificate, save
 
 

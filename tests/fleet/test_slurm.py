@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from envbuilder.fleet.slurm import Cluster as Options
+from envbuilder.sweep.slurm import Cluster as Options
 from tests.fleet import cluster
 from tests.support.tiny import ROW
 

@@ -5,11 +5,12 @@ import time
 
 import pytest
 
-from envbuilder import cache, host, process
-from envbuilder.fleet import local
-from envbuilder.fleet.trimming import CacheKeeper
+from envbuilder import host
 from envbuilder.matrix import Gpu, Hardware
-from envbuilder.progress import Reporter
+from envbuilder.support import cache, process
+from envbuilder.support.progress import Reporter
+from envbuilder.sweep import local
+from envbuilder.sweep.trimming import CacheKeeper
 from tests.support.tiny import NEWER_ROW, ROW
 
 

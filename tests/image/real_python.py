@@ -4,8 +4,8 @@ import subprocess
 from pathlib import Path
 
 from envbuilder.lock.conda import call_rattler
-from envbuilder.lock.download import download
-from envbuilder.lock.sources import find_sources
+from envbuilder.sources.download import download
+from envbuilder.sources.mirrors import find_sources
 from tests.support import packages
 from tests.support.tiny import PYTHON, STACKS, Tiny
 

@@ -15,8 +15,8 @@ import pytest
 from envbuilder.image import dockerfiles
 from envbuilder.image.context import secrets
 from envbuilder.lock.file import parse_lock
-from envbuilder.lock.sources import find_sources
-from envbuilder.paths import templates_dir
+from envbuilder.sources.mirrors import find_sources
+from envbuilder.support.paths import templates_dir
 from tests.image import support
 from tests.image.real_python import tiny_for_containers
 from tests.image.support import PASSWORD, inspect, sh

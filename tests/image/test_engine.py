@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from envbuilder.certify import containers
-from envbuilder.errors import BadInput, Unavailable
 from envbuilder.image import apptainer, build, engine
+from envbuilder.support.errors import BadInput, Unavailable
 from tests.image.support import need, need_engine, program_on_path
 
 

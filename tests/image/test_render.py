@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.errors import BadInput
-from envbuilder.files import read_toml
 from envbuilder.image import dockerfiles, layers, render
 from envbuilder.image.inside import steps
 from envbuilder.install.context import RECIPE
 from envbuilder.lock.conda import channel_settings
-from envbuilder.lock.sources import Sources
-from envbuilder.make.folder import Folder
-from envbuilder.paths import PACKAGE, templates_dir
+from envbuilder.sources.mirrors import Sources
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import read_toml
+from envbuilder.support.paths import PACKAGE, templates_dir
+from envbuilder.workflow.folder import Folder
 from tests.image.support import conda, small_lock, wheel
 
 SHIPPED = ("toolchain", "nvidia", "torch", "ops", "extras")

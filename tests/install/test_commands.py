@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from envbuilder.inside.build import commands
+from envbuilder.inside.build.compile import _with_distinct_stems
 from envbuilder.install import builds
-from envbuilder.install.recipe import commands
-from envbuilder.install.recipe.compile import _with_distinct_stems
 
 
 @settings(derandomize=True, max_examples=50)

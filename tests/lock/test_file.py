@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.errors import BadInput
 from envbuilder.lock.file import SIZE_LIMIT, format_lock, parse_lock, read_lock
 from envbuilder.matrix import Extras
+from envbuilder.support.errors import BadInput
 
 STORED = Path(__file__).with_name("format-1.conda-lock.yml")
 

@@ -1,10 +1,10 @@
 import pytest
 
-from envbuilder.errors import BadInput, Refused
-from envbuilder.install.built import build_key
+from envbuilder.install.wheel_cache import build_key
 from envbuilder.lock.file import read_lock
 from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import load_matrix
+from envbuilder.support.errors import BadInput, Refused
 from tests.lock.test_file import STORED
 
 STACK = load_matrix().stack("torch2.4.1-cu121-cuda12.4-py3.11")

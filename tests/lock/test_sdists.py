@@ -4,8 +4,8 @@ import tarfile
 
 import pytest
 
-from envbuilder.errors import Refused
 from envbuilder.lock import sdists
+from envbuilder.support.errors import Refused
 
 SETTINGS = '[build-system]\nrequires = ["torch"]\n'
 

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from envbuilder.errors import BadInput
 from envbuilder.lock.file import read_lock
-from envbuilder.lock.sources import find_sources
+from envbuilder.sources.mirrors import find_sources
+from envbuilder.support.errors import BadInput
 from tests.support.tiny import stocked_server
 
 NO_MIRRORS = {"ENVBUILDER_PYPI_INDEX": None, "ENVBUILDER_CONDA_MIRROR": None}

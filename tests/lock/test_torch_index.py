@@ -1,7 +1,7 @@
 from urllib.parse import urlsplit
 
-from envbuilder.lock.sources import Sources
-from envbuilder.lock.torch_index import default_torch_index
+from envbuilder.sources.mirrors import Sources
+from envbuilder.sources.torch_index import default_torch_index
 
 
 def test_uv_gives_pytorchs_own_address_whatever_the_ambient_settings(monkeypatch):

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from filelock import FileLock
 
-from envbuilder.errors import Unavailable
-from envbuilder.install import fitness
+from envbuilder.install import preflight
+from envbuilder.support.errors import Unavailable
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_an_unfit_path(tiny, out, said):
 def test_an_unfit_machine(monkeypatch, name, value, said):
     monkeypatch.setattr(name, value)
     with pytest.raises(Unavailable, match=said) as caught:
-        fitness.check_machine("2.28")
+        preflight.check_machine("2.28")
     assert "envbuilder lock" in caught.value.hint
 
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from envbuilder.errors import BadInput
 from envbuilder.matrix import Hardware, Matrix, Request, markdown_grid
+from envbuilder.support.errors import BadInput
 
 ROW = "torch2.4.1-cu121-cuda12.4-py3.11"
 MINIMAL = """

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from envbuilder.cli.stack_flags import StackFlags
-from envbuilder.errors import BadInput, EnvbuilderError, Refused
 from envbuilder.matrix import Extras, Hardware
+from envbuilder.support.errors import BadInput, EnvbuilderError, Refused
 
 REQUIREMENTS = """\
 # Training

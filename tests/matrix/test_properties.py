@@ -5,11 +5,11 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
-from envbuilder.errors import EnvbuilderError
 from envbuilder.matrix import Gpu, Hardware, Matrix, Request, satisfies, serves
 from envbuilder.matrix.catalog import facts_of
-from envbuilder.matrix.reading import read_project
 from envbuilder.matrix.wishes import FIELDS, overlap
+from envbuilder.project.reading import read_project
+from envbuilder.support.errors import EnvbuilderError
 
 MATRIX = Matrix(Path(__file__).parents[2] / "matrices")
 KNOWN = MATRIX.catalog.known

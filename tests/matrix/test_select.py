@@ -1,7 +1,7 @@
 import pytest
 
-from envbuilder.errors import BadInput, Refused
 from envbuilder.matrix import Extras, Gpu, Hardware, Request, parse_gpu, satisfies, serves
+from envbuilder.support.errors import BadInput, Refused
 
 NOWHERE = Hardware()
 FROM_PYPI = "torch2.4.1-cu121-cuda12.4-py3.11"

@@ -1,8 +1,8 @@
 import pytest
 
 from envbuilder.cli.stack_flags import StackFlags
-from envbuilder.errors import BadInput
 from envbuilder.matrix import Hardware, Request
+from envbuilder.support.errors import BadInput
 
 TEAM = """\
 axes:

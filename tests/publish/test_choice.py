@@ -6,12 +6,12 @@ import os
 import pytest
 
 from envbuilder import host
-from envbuilder.certify.certificate import Check
-from envbuilder.errors import Refused
+from envbuilder.certificate.model import Check
 from envbuilder.matrix import Extras, Gpu, Hardware, Request, load_matrix
 from envbuilder.publish.choice import Wanted, choose
 from envbuilder.publish.connection import connect
 from envbuilder.publish.registry import CERTIFICATE, CONFIG, Registry, describe, manifest_of
+from envbuilder.support.errors import Refused
 from tests.image.support import ROW, small_lock
 from tests.publish.support import A100, H100, certificate_for
 

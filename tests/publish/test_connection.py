@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.errors import BadInput, Unavailable
 from envbuilder.publish import connection
 from envbuilder.publish.reference import Repository, parse_repository
 from envbuilder.publish.registry import Registry
 from envbuilder.publish.upload import gzipped
+from envbuilder.support.errors import BadInput, Unavailable
 from tests.image import support
 from tests.image.support import PASSWORD
 from tests.publish.support import log_in

@@ -11,21 +11,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuilder import process
+from envbuilder.certificate.model import Subject
 from envbuilder.certify import store
-from envbuilder.certify.certificate import Subject
-from envbuilder.errors import BadInput, Refused, Unavailable
 from envbuilder.image import engine
 from envbuilder.image.render import PREFIX
 from envbuilder.lock.file import format_lock
 from envbuilder.matrix import Hardware, Request, load_matrix
-from envbuilder.progress import Reporter
 from envbuilder.publish import registry as registry_module
 from envbuilder.publish.choice import Wanted
 from envbuilder.publish.connection import connect
 from envbuilder.publish.pull import pull
 from envbuilder.publish.push import push
 from envbuilder.publish.registry import CERTIFICATE, SBOM, Registry
+from envbuilder.support import process
+from envbuilder.support.errors import BadInput, Refused, Unavailable
+from envbuilder.support.progress import Reporter
 from tests.image import support
 from tests.image.support import ROW, sh, small_lock
 from tests.publish.front import Front

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from envbuilder.paths import matrices_dir
+from envbuilder.support.paths import matrices_dir
 from tests.real.test_stack import ENVBUILDER
 
 NUMPY = "import torch; torch.zeros(1).numpy()"

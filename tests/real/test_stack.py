@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from envbuilder.certify.certificate import read_certificate
+from envbuilder.certificate.model import read_certificate
 from envbuilder.lock.file import read_lock
-from envbuilder.paths import matrices_dir
+from envbuilder.support.paths import matrices_dir
 from tests.support import packages
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,8 @@ This lives in the tests so that the product has no way to make a level easier to
 """
 
 from envbuilder import host
-from envbuilder.certify import certificate, plan
+from envbuilder.certificate import model as certificate
+from envbuilder.certify import plan
 from envbuilder.cli.main import main
 
 certificate.shortfalls = lambda _: []

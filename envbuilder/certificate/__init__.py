@@ -1,0 +1,1 @@
+"""The certificate: its record, its levels, and whether one still counts."""

@@ -1,0 +1,1 @@
+"""Workflows for GitHub Actions and GitLab, and what their logs show."""

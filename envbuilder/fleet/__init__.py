@@ -1,1 +1,0 @@
-"""Many stacks at once: sweeps, CI matrices, Slurm and the report."""

@@ -1,0 +1,203 @@
+"""Run every check of a plan, side by side, inside the target.
+
+Importing the stack costs far more than most checks, so it is done once. This process forks the checks that
+need only Python, and a child that imports torch. That child forks those that need torch, and the next
+importer, and so on. Each check has a supervisor process, which waits for a free slot, forks the ranks and writes
+SCRATCH/<number>/outcome.json. An import is watched like a check, and its failure fails all that need it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import gc
+import importlib
+import importlib.util
+import json
+import os
+import resource
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import environ, supervisor
+from .context import Context
+
+if TYPE_CHECKING:
+    from .context import Details
+
+    Job = dict[str, Any]
+
+_STAGES = ("python", "torch", "torch._dynamo", "deepspeed")
+_GPU_SLOTS = 4
+_GPU_BYTES_PER_CHECK = 3 << 30
+_COMPUTE_MODE, _MAJOR, _MINOR = 20, 75, 76  # CUdevice_attribute
+
+
+def _survey_gpus() -> Details:
+    """Ask the driver, in a child: a process that has started CUDA cannot fork one that uses it."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def ask(function: Any, kind: Any, *arguments: int) -> int:
+        answer = kind()
+        if error := function(ctypes.byref(answer), *arguments):
+            raise OSError(f"CUDA error {error}")
+        return int(answer.value)
+
+    cuda.cuInit(0)
+    attribute = functools.partial(ask, cuda.cuDeviceGetAttribute, ctypes.c_int)
+    devices = [
+        ask(cuda.cuDeviceGet, ctypes.c_int, n) for n in range(ask(cuda.cuDeviceGetCount, ctypes.c_int))
+    ]
+    memory = min(ask(cuda.cuDeviceTotalMem_v2, ctypes.c_size_t, device) for device in devices)
+    exclusive = any(attribute(_COMPUTE_MODE, device) for device in devices)
+    return {
+        "capabilities": [f"{attribute(_MAJOR, device)}.{attribute(_MINOR, device)}" for device in devices],
+        "slots": 1 if exclusive else max(1, min(_GPU_SLOTS, memory // _GPU_BYTES_PER_CHECK)),
+    }
+
+
+def _preload(stage: str) -> Details:
+    if stage == "deepspeed":
+        with contextlib.suppress(ImportError):  # every CPUAdam asks, and the answer takes a second
+            cpuinfo: Any = importlib.import_module("cpuinfo")
+            cpuinfo.get_cpu_info = functools.lru_cache(cpuinfo.get_cpu_info)
+        importlib.import_module("deepspeed")
+        if "cpuinfo" in sys.modules:
+            cpuinfo.get_cpu_info()
+    else:
+        importlib.import_module(stage)
+    if stage == "torch._dynamo":  # every optimizer imports it, and bitsandbytes and ZeRO decorate with it
+        with contextlib.suppress(RuntimeError):  # some torch releases refuse the newest Python here
+            sys.modules["torch"].compile(lambda: None)  # compiles nothing, and imports the rest
+    gc.freeze()  # or each child's collector would copy the pages that it shares
+    return {}
+
+
+class Driver:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.plan = json.loads((scratch / "plan.json").read_bytes())
+        self.report = os.dup(1)
+        self.take_slot, self.give_slot = os.pipe()
+        self.context = Context(self.plan["device"], self.plan["lock"], (), 2, scratch)
+        # On a GPU, any later import may start CUDA, so each check does those for itself.
+        self.stages = _STAGES[:2] if self.context.on_gpu else _STAGES
+
+    def run(self) -> None:
+        slots = self.plan["slots"]
+        if self.context.on_gpu:
+            folder = self._folder("survey")
+            pid = supervisor.fork(supervisor.attempt, folder, 0, _survey_gpus)
+            found = supervisor.watch(folder, [pid], self.plan["import_seconds"]).get("details", {})
+            capabilities = tuple(found.get("capabilities", ()))
+            world_size = 2 if len(capabilities) > 1 else 1
+            self.context = dataclasses.replace(self.context, capabilities=capabilities, world_size=world_size)
+            slots = min(slots, found.get("slots", 1))
+        os.write(self.give_slot, b"." * min(slots, len(self.plan["jobs"])))
+        jobs = []
+        for number, job in enumerate(self.plan["jobs"]):
+            job["folder"] = self._folder(str(number))
+            job["stage"] = min(_STAGES.index(job["needs"]), len(self.stages) - 1)
+            if self._applies(job):
+                jobs.append(job)
+            else:
+                self._finish(job, {"absent": True})
+        self._stage(0, jobs)
+
+    def _folder(self, name: str) -> Path:
+        (self.scratch / name).mkdir()
+        return self.scratch / name
+
+    def _applies(self, job: Job) -> bool:
+        if job["bf16"] and any(float(capability) < 8 for capability in self.context.capabilities[:2]):
+            return False
+        return not job["package"] or importlib.util.find_spec(job["package"]) is not None
+
+    def _finish(self, job: Job, outcome: dict[str, Any]) -> None:
+        supervisor.write_json(job["folder"] / "outcome.json", outcome)
+        os.write(self.report, f"finished {job['name']}\n".encode(errors="replace"))
+
+    def _stage(self, stage: int, jobs: list[Job]) -> None:
+        later = [job for job in jobs if job["stage"] > stage]
+        now = sorted((job for job in jobs if job["stage"] == stage), key=lambda job: -job["seconds"])
+        pids = [supervisor.fork(self._keep_import, stage + 1, later)] if later else []
+        pids += [supervisor.fork(self._keep, job) for job in now]
+        for pid in pids:
+            os.waitpid(pid, 0)
+
+    def _keep_import(self, stage: int, jobs: list[Job]) -> None:
+        folder = self._folder(self.stages[stage])
+
+        def import_and_go_on() -> None:
+            if supervisor.attempt(folder, 0, lambda: _preload(self.stages[stage])):
+                self._stage(stage, jobs)
+
+        supervisor.adopt_orphans()
+        pid = supervisor.fork(import_and_go_on)
+        outcome = supervisor.watch(folder, [pid], self.plan["import_seconds"], stays=True)
+        if outcome["passed"]:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        else:
+            message = f"import {self.stages[stage]}: {outcome['message']}"
+            for job in jobs:
+                self._finish(job, {**outcome, "message": message, "seconds": 0})
+        supervisor.end_descendants()
+
+    def _keep(self, job: Job) -> None:
+        os.read(self.take_slot, 1)
+        work = job["folder"] / "work"
+        try:
+            supervisor.adopt_orphans()
+            environ.private_caches(work)
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(environ.free_port()))
+            ranks = range(self.context.world_size if job["distributed"] else 1)
+            pids = [supervisor.fork(self._rank, job, work, rank) for rank in ranks]
+            outcome = supervisor.watch(job["folder"], pids, job["seconds"])
+        except Exception as error:
+            outcome = {"passed": False, "message": f"the check could not be started: {error}"}
+        finally:
+            supervisor.end_descendants()
+            os.write(self.give_slot, b".")
+        shutil.rmtree(work, ignore_errors=True)
+        self._finish(job, outcome)
+
+    def _rank(self, job: Job, work: Path, rank: int) -> None:
+        def probe() -> Any:
+            if job["distributed"]:
+                environ.become_rank(rank, self.context.world_size)
+            module, _, function = job["probe"].partition(".")
+            context = dataclasses.replace(self.context, work=work, rank=rank)
+            os.chdir(self.plan["folder"] if job["probe"] == "launched.script" else work)
+            return getattr(importlib.import_module(f".{module}", __package__), function)(
+                context, **job["arguments"]
+            )
+
+        if not supervisor.attempt(job["folder"], rank, probe):
+            return
+        if job["distributed"]:
+            supervisor.wait_for_peers(job["folder"], self.context.world_size)
+        if job["finalize"]:
+            supervisor.shut_down()
+
+
+def main(folder: str) -> None:
+    scratch = Path(folder)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for stream in (sys.stdout, sys.stderr):  # a forked child must neither lose nor repeat buffered text
+        stream.reconfigure(write_through=True, line_buffering=True, errors="replace")  # type: ignore[union-attr]
+    supervisor.write_json(
+        scratch / "places.json", dict.fromkeys((sys.prefix, os.path.realpath(sys.prefix)), "$PREFIX")
+    )
+    driver = Driver(scratch)
+    driver.plan["folder"] = os.getcwd()  # a user's script runs where the user is
+    sys.path[:] = map(os.path.abspath, sys.path)
+    os.chdir(scratch)
+    environ.clean(driver.context.device)
+    environ.private_caches(scratch / "caches")
+    driver.run()
+    shutil.rmtree(scratch / "caches", ignore_errors=True)

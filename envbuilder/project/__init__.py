@@ -1,0 +1,1 @@
+"""Read a user's own files into a Request."""

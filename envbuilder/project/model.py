@@ -1,0 +1,182 @@
+"""A user's own packages: pins on the stack become the request, and the rest become extras."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from envbuilder.matrix import wishes
+from envbuilder.matrix.catalog import Catalog
+from envbuilder.matrix.stack import Extras, Request
+from envbuilder.matrix.versions import from_build_tag
+from envbuilder.support.errors import BadInput, Refused
+
+STACK = {
+    "torch": "torch",
+    "deepspeed": "deepspeed",
+    "triton": "triton",
+    "bitsandbytes": "bitsandbytes",
+    "pytorch-triton": "triton",
+}
+COMPANIONS = ("torchvision", "torchaudio", "xformers")
+FROM_CONDA = ("pip", "setuptools", "wheel")  # the conda layer owns these, and a wheel would overwrite them
+_LINUX = {
+    "os_name": "posix",
+    "sys_platform": "linux",
+    "platform_system": "Linux",
+    "platform_machine": "x86_64",
+    "implementation_name": "cpython",
+    "platform_python_implementation": "CPython",
+}
+
+
+class Pin(NamedTuple):
+    field: str
+    wish: str
+    origin: str  # "requirements.txt:3", "--with"
+    marker: Marker | None = None
+
+
+@dataclass
+class Project:
+    pins: list[Pin] = field(default_factory=list)
+    builds: list[Pin] = field(default_factory=list)  # CUDA versions that hold unless something names one
+    wheels: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    conda: list[str] = field(default_factory=list)
+    indexes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was left out, for the user to see
+    files_read: int = 0
+
+    def add(self, requirement: Requirement, origin: str, *, constraint: bool = False) -> None:
+        name = canonicalize_name(requirement.name)
+        if name in (*STACK, *COMPANIONS, *FROM_CONDA) and requirement.marker:
+            pythons = ("2.0", "99.0", *re.findall(r"\d+\.\d+", str(requirement.marker)))
+            if not any(_applies(requirement.marker, python, origin) for python in pythons):
+                return
+        if name in STACK:
+            self._pin(name, requirement, origin)
+            return
+        if name in COMPANIONS:
+            for local in re.findall(r"\+([\w.]+)", str(requirement.specifier)):
+                self.built_for(local, origin)
+            requirement.specifier = SpecifierSet(re.sub(r"\+[\w.]+", "", str(requirement.specifier)))
+        if name in FROM_CONDA:
+            if requirement.specifier:
+                self.conda.append(f"{name}{requirement.specifier}")
+                self.constraints.append(f"{name}{requirement.specifier}")
+            return
+        (self.constraints if constraint else self.wheels).append(str(requirement))
+
+    def _pin(self, name: str, requirement: Requirement, origin: str) -> None:
+        wish = str(requirement.specifier)
+        if requirement.url:
+            file = unquote(urlsplit(requirement.url).path.rpartition("/")[2])
+            official = re.fullmatch(r"torch-([\d.]+\+cu\d+)-.*\.whl", file)
+            if not official or "pytorch" not in requirement.url:
+                raise Refused(
+                    f"{origin} takes {name} from a URL, and the stack brings its own {name}.",
+                    hint=f"Name a release instead: {name}==VERSION.",
+                )
+            wish = f"=={official[1]}"
+        if requirement.extras:
+            self.notes.append(
+                f"{origin}: the extras of {name} are left out. Name the packages that you need."
+            )
+        if wish:
+            self.pins.append(Pin(STACK[name], wish, origin, requirement.marker))
+
+    def built_for(self, tag: str, origin: str) -> None:
+        cuda = from_build_tag(tag)
+        if cuda is None:
+            raise BadInput(
+                f"{origin} asks for PyTorch's {tag} build, and envbuilder makes released CUDA builds only."
+            )
+        self.builds.append(Pin("cuda", cuda, origin))
+
+    def _binding(self, request: Request, catalog: Catalog) -> list[Pin]:
+        """The request's own pins, and ours whose markers hold."""
+        pins = [
+            Pin(name, wish, f"--{name}")
+            for name in wishes.FIELDS
+            if (wish := getattr(request, name)) is not None
+        ]
+        asked = [pin.wish for pin in (*pins, *self.pins) if pin.field == "python"]
+        if request.id and catalog.is_id(request.id):
+            asked.append(catalog.from_id(request.id).python)
+        for pin in self.pins:
+            answers = (
+                {_applies(pin.marker, python, pin.origin) for python in _pythons(asked, catalog)}
+                if pin.marker
+                else {True}
+            )
+            if len(answers) > 1:
+                raise BadInput(
+                    f"{pin.origin} pins {pin.field} for some Pythons only.", hint="Say which with --python."
+                )
+            if answers == {True}:
+                pins.append(pin)
+        if not request.id and not any(pin.field == "cuda" or "+" in pin.wish for pin in pins):
+            pins += self.builds
+        return pins
+
+    def apply(self, request: Request, catalog: Catalog) -> Request:
+        """The request, narrowed by these pins and with these extras added."""
+        pins = self._binding(request, catalog) if self.pins or self.builds else []
+        update: dict[str, object] = {}
+        for name in wishes.FIELDS:
+            if same := list({pin.wish: pin for pin in pins if pin.field == name}.values()):
+                _require_agreement(same, catalog.known)
+                update[name] = ",".join(pin.wish for pin in same)
+        update["extras"] = Extras(
+            **{kind: tuple(dict.fromkeys((*had, *getattr(self, kind)))) for kind, had in request.extras}
+        )
+        return request.model_copy(update=update)
+
+
+def _pythons(asked: Sequence[str], catalog: Catalog) -> list[str]:
+    """The Pythons that the stack may well turn out to have."""
+    allowed = [v for v in catalog.known["python"] if all(wishes.accepts("python", wish, v) for wish in asked)]
+    return [python for python in allowed if any(row.python == python for row in catalog.rows)] or allowed
+
+
+def _applies(marker: Marker, python: str, origin: str) -> bool:
+    try:
+        return marker.evaluate({**_LINUX, "python_version": python, "python_full_version": f"{python}.99"})
+    except (UndefinedComparison, UndefinedEnvironmentName) as error:
+        raise BadInput(f"{origin} has a marker that cannot be evaluated: {error}") from None
+
+
+def _require_agreement(pins: Sequence[Pin], known: Mapping[str, Sequence[str]]) -> None:
+    name = pins[0].field
+    label = wishes.label(name)
+    allowed = {}
+    for pin in pins:
+        try:
+            wish, build = wishes.split_build(pin.wish) if name == "torch" else (pin.wish, None)
+            allowed[pin.wish] = {v for v in known[name] if wishes.accepts(name, wish, v)}, build
+        except BadInput as error:
+            raise BadInput(f"{pin.origin}: {error.message}", hint=error.hint) from None
+        if not allowed[pin.wish][0]:
+            versions = ", ".join(reversed(known[name]))
+            raise BadInput(
+                f"{pin.origin}: unknown version of {label}: {pin.wish}.", hint=f"Known: {versions}."
+            )
+
+    def agree(some: Sequence[Pin]) -> bool:
+        versions, builds = zip(*(allowed[pin.wish] for pin in some), strict=True)
+        return bool(set.intersection(*versions)) and len(set(builds) - {None}) < 2
+
+    if not agree(pins):
+        sides = next((pair for pair in itertools.combinations(pins, 2) if not agree(pair)), pins)
+        raise Refused(
+            f"No {label} is both " + " and ".join(f"{pin.wish} ({pin.origin})" for pin in sides) + ".",
+            hint="Change or leave out one of them.",
+        )

@@ -1,0 +1,1 @@
+"""Merge results into one outcome for each row, and show them."""

@@ -1,0 +1,210 @@
+"""Merge results into one outcome for each row, and compare them with an earlier report."""
+
+import dataclasses
+import json
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from envbuilder.certificate.levels import EARNED, meets
+from envbuilder.matrix import Stack, load_matrix
+from envbuilder.matrix.versions import key
+from envbuilder.report.results import Failure, Found, Result, gather, what_is_wrong
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import MEBIBYTE, read_text
+from envbuilder.sweep.state import State, now
+
+SCHEMA = 1
+JSON_NAME = "report.json"
+PENDING = ("untested", "planned", "building", "built", "queued", "running")
+_PLACEHOLDERS = ("untested", "missing", "planned")  # they say only that the row exists
+_OUTCOMES = {*EARNED, "failed", *_PLACEHOLDERS, *get_args(State)}
+
+
+def rank(outcome: str) -> int:
+    return next((number for number, level in enumerate(EARNED, 1) if level == outcome), 0)
+
+
+@dataclass(frozen=True)
+class Line:
+    """One row of a report."""
+
+    id: str
+    outcome: str
+    stack: Stack | None
+    command: str
+    results: tuple[Result, ...]  # those that count: the latest from each kind of machine
+    fell_from: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return rank(self.outcome) > 0
+
+    @property
+    def gpus(self) -> list[str]:
+        """Where it earned its outcome."""
+        here = (result for result in self.results if result.checked and result.outcome == self.outcome)
+        return list(dict.fromkeys(result.place for result in here if result.place != "no GPU"))
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [failure for result in self.results for failure in result.failures]
+
+
+@dataclass(frozen=True)
+class Report:
+    lines: tuple[Line, ...]
+    date: str  # of the newest result
+    unreadable: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+
+    @property
+    def fallen(self) -> list[Line]:
+        return [line for line in self.lines if line.fell_from]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counted = Counter(line.outcome for line in self.lines)
+        return dict(sorted(counted.items(), key=lambda pair: (-rank(pair[0]), pair[0] in PENDING, pair[0])))
+
+    def below(self, level: str) -> list[Line]:
+        return [line for line in self.lines if not meets(line.outcome, level)]
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [
+            {
+                "id": line.id,
+                "level": line.outcome,
+                "fell_from": line.fell_from,
+                "stack": line.stack.model_dump(mode="json") if line.stack else None,
+                "command": line.command,
+                "results": [
+                    {
+                        "level": result.outcome,
+                        "date": result.date or None,
+                        "gpus": [gpu.name for gpu in result.gpus],
+                        "driver": result.driver,
+                        "image": result.image,
+                        "lock_digest": result.lock_digest,
+                        "failures": [vars(failure) for failure in result.failures],
+                    }
+                    for result in line.results
+                ],
+            }
+            for line in self.lines
+        ]
+        about = {"schema": SCHEMA, "date": self.date, "counts": self.counts}
+        return {
+            **about,
+            "fell": [line.id for line in self.fallen],
+            "unreadable": self.unreadable,
+            "rows": rows,
+        }
+
+
+def _build(result: Result) -> tuple[object, ...]:
+    """Locks for other targets, or with other extras, stand beside each other. Neither replaces the other."""
+    return result.stack.gpus if result.stack else (), result.label
+
+
+def _current(results: Sequence[Result]) -> list[Result]:
+    """A pass is replaced by whatever came later: a new lock, a failure on that GPU, a run with no result."""
+    # Of two results from the same second, the worse one is taken to be the later.
+    ordered = sorted(results, key=lambda result: (result.date, -rank(result.outcome)))
+    checked = [result for result in ordered if result.checked]
+    digests = {_build(result): result.lock_digest for result in checked}
+    latest = {
+        (_build(result), result.place, result.image): result
+        for result in checked
+        if result.lock_digest == digests[_build(result)]
+    }
+    newest = checked[-1].date if checked else ""
+    unchecked = [result for result in ordered if not result.checked and result.outcome not in _PLACEHOLDERS]
+    later = [result for result in unchecked if result.final or result.date >= newest]
+    return [*latest.values(), *later[-1:]] or ordered[-1:]
+
+
+def _outcome(results: Sequence[Result]) -> str:
+    """A failure anywhere outweighs a pass elsewhere."""
+    outcomes = [result.outcome for result in results]
+    if "failed" in outcomes:
+        return "failed"
+    return next((outcome for outcome in outcomes if not rank(outcome)), max(outcomes, key=rank))
+
+
+def _command(row: str, stack: Stack | None) -> str:
+    try:
+        usual = load_matrix().stack(row).gpus
+    except BadInput:
+        usual = ()
+    targets = ["--gpu", ",".join(stack.gpus)] if stack and stack.gpus != usual else []
+    return shlex.join(["envbuilder", "make", "--id", row, *targets])
+
+
+def _line(row: str, results: Sequence[Result]) -> Line:
+    current = _current(results)
+    stack = next((result.stack for result in (*current, *results) if result.stack), None)
+    command = next((result.command for result in results if result.command), None) or _command(row, stack)
+    return Line(row, _outcome(current), stack, command, tuple(current))
+
+
+def _order(line: Line) -> tuple[object, ...]:
+    stack = line.stack
+    return (stack is None, [-part for part in key(stack.torch)] if stack else [], key(line.id), line.id)
+
+
+def merge(
+    found: Found, plan: Sequence[Result] | None = None, baseline: Mapping[str, str] | None = None
+) -> Report:
+    """With a plan, a row that only the baseline has was dropped on purpose. Without one, it went missing."""
+    by_row: dict[str, list[Result]] = {}
+    planned = {result.row for result in plan or ()}
+    for result in (*found.results, *(plan or ())):
+        by_row.setdefault(result.label if result.label in planned else result.row, []).append(result)
+    gone = (Failure("", "The earlier report has this row, and no result was found for it now."),)
+    for row, level in (baseline or {}).items():
+        if plan is None and rank(level) and row not in by_row:
+            by_row[row] = [Result(row, "missing", "", failures=gone)]
+    lines = []
+    for row, results in by_row.items():
+        line, before = _line(row, results), (baseline or {}).get(row, "")
+        lines.append(
+            dataclasses.replace(line, fell_from=before) if rank(line.outcome) < rank(before) else line
+        )
+    date = max((result.date for result in found.results), default="") or now()
+    return Report(tuple(sorted(lines, key=_order)), date, tuple(found.unreadable), tuple(found.ignored))
+
+
+def read_baseline(path: Path) -> dict[str, str]:
+    """Each row's level in an earlier report.json, in the folder that holds one, or in a folder of results."""
+    if path.is_dir() and not (path / JSON_NAME).exists():
+        levels = {line.id: line.outcome for line in merge(gather([path])).lines}
+        if not levels:
+            raise BadInput(f"{path} holds neither a {JSON_NAME} nor any result.")
+        return levels
+    file = path / JSON_NAME if path.is_dir() else path
+    try:
+        document = json.loads(read_text(file, limit=64 * MEBIBYTE))
+        if isinstance(document["schema"], int) and document["schema"] > SCHEMA:
+            raise BadInput(f"{file} is from a newer envbuilder.", hint="Upgrade envbuilder.")
+        levels = {
+            str(row["id"]).strip().lower(): str(row["level"]).strip().lower() for row in document["rows"]
+        }
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise BadInput(
+            f"{file} is not a {JSON_NAME} that `matrix report` wrote: {what_is_wrong(error)}."
+        ) from None
+    if unknown := set(levels.values()) - _OUTCOMES:  # read as no level, it would hide a fall
+        raise BadInput(f"{file} has the unknown level {min(unknown)!r}.")
+    return levels
+
+
+def shipped() -> tuple[Found, list[Result]]:
+    """The matrix's own results, and its rows."""
+    matrix = load_matrix()
+    folder = matrix.folder / "results"
+    rows = [Result(stack.id, "untested", "", stack) for stack in matrix.rows()]
+    return gather([folder] if folder.is_dir() else []), rows

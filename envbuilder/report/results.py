@@ -1,0 +1,233 @@
+"""Find results in whatever left them: sweeps, CI jobs, made folders and a matrix's results/."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from envbuilder.certificate.model import SIZE_LIMIT, Certificate, parse_certificate, shortfalls
+from envbuilder.certify.store import NAME as CERTIFICATE
+from envbuilder.matrix import Gpu, Stack
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import MEBIBYTE, read_text
+from envbuilder.support.record import first_problem
+from envbuilder.sweep import state, tasks
+from envbuilder.sweep.state import RowFolder, Status
+
+ANSWER = "make.json"  # what `make --json` printed in a CI job, kept as ID/STAGE/make.json
+_NOT_SEARCHED = ("logs", "env", "slurm")
+_UNFINISHED = {
+    "planned": "The sweep has not reached this row.",
+    "building": "Its build has not ended: it is still going, or the sweep was killed.",
+    "built": "It is built, and was not yet handed to Slurm.",
+    "running": "It has not ended: it is still going, or the sweep was killed.",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    checks: str  # those that share this cause; empty when no check ran
+    cause: str
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One attempt at one row. Its outcome is a certificate's level, or why there is no certificate."""
+
+    row: str
+    outcome: str
+    date: str
+    stack: Stack | None = None
+    failures: tuple[Failure, ...] = ()
+    command: str = ""
+    checked: bool = False
+    gpus: tuple[Gpu, ...] = ()
+    place: str = ""  # "2 x NVIDIA H100", "no GPU"
+    driver: str | None = None
+    image: bool = False
+    lock_digest: str | None = None
+    check_set: int | None = None
+    label: str = ""  # the folder of a bare certificate, where its name may be that of a team's row
+    final: bool = False  # its date is only a file's, so no certificate is taken to be later
+
+
+def failures(certificate: Certificate) -> tuple[Failure, ...]:
+    causes: dict[tuple[str, str], list[str]] = {}
+    for check in certificate.failures:
+        causes.setdefault((check.message or check.status, check.fix), []).append(check.name)
+    if certificate.level == "failed" and not causes:
+        return (Failure("", "; ".join(shortfalls(certificate))),)
+    return tuple(Failure(", ".join(names), *cause) for cause, names in causes.items())
+
+
+def _place(certificate: Certificate) -> str:
+    names = [gpu.name for gpu in certificate.tested_gpus or certificate.host.gpus]
+    counted = [
+        f"{names.count(name)} x {name}" if names.count(name) > 1 else name for name in sorted(set(names))
+    ]
+    return ", ".join(counted) or ("a GPU that does not answer" if certificate.host.gpu_present else "no GPU")
+
+
+def _from_certificate(row: str, certificate: Certificate, command: str, label: str) -> Result:
+    return Result(
+        row=row,
+        outcome=certificate.level,
+        date=certificate.date,
+        stack=certificate.stack,
+        failures=failures(certificate),
+        command=command,
+        checked=True,
+        gpus=certificate.tested_gpus,
+        place=_place(certificate),
+        driver=certificate.host.driver,
+        image=certificate.subject.kind == "image",
+        lock_digest=certificate.lock_digest,
+        check_set=certificate.check_set,
+        label=label,
+    )
+
+
+def _from_status(status: Status) -> Result:
+    failure = Failure("", status.cause or _UNFINISHED.get(status.state, ""), status.fix)
+    return Result(status.id, status.state, status.date, status.stack, (failure,), status.command)
+
+
+def _is_about(certificate: Certificate, row: str) -> bool:
+    """A team's row adds to the id of its stack."""
+    return certificate.stack is not None and f"{row}-".startswith(f"{certificate.stack.id}-")
+
+
+@dataclass
+class Found:
+    results: list[Result] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    _with_slurm: list[tuple[RowFolder, Status]] = field(default_factory=list)
+
+    def certificate(self, path: Path, text: str, row: str | None = None, command: str = "") -> None:
+        certificate = parse_certificate(text, source=str(path))
+        if row and not _is_about(certificate, row):
+            raise BadInput(f"{path} is not a certificate of {row}.")
+        if not certificate.stack or certificate.level == "none":
+            self.ignored.append(f"{path} speaks for no row: it is of an interpreter, or of only some checks.")
+        else:
+            name, stack_id = path.parent.name, certificate.stack.id
+            label = name if not row and name.startswith(f"{stack_id}-") else ""
+            self.results.append(_from_certificate(row or stack_id, certificate, command, label))
+
+    def sweep_row(self, folder: RowFolder, status: Status) -> None:
+        if status.state != "checked":
+            self.results.append(_from_status(status))
+            return
+        path = folder.path / CERTIFICATE
+        try:
+            self.certificate(path, read_text(path, limit=SIZE_LIMIT), status.id, status.command)
+        except BadInput as error:
+            self.results.append(_from_status(status.changed("error", error.message)))
+
+    def answer(self, path: Path) -> None:
+        row, stage, text = path.parent.parent.name, path.parent.name, read_text(path, limit=SIZE_LIMIT)
+        outcome, failure = (
+            "killed",
+            Failure("", f"The {stage} job was stopped, or ran out of time, with no result."),
+        )
+        try:
+            if '"check_set"' in text:
+                return self.certificate(path, text, row)
+            said = json.loads(text)
+            outcome, failure = "error", Failure("", f"{stage}: {said['error']}", str(said.get("hint", "")))
+        except BadInput as error:
+            outcome, failure = "error", Failure("", error.message)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            pass
+        date = time.strftime(state.DATE, time.gmtime(path.stat().st_mtime))
+        self.results.append(Result(row, outcome, date, failures=(failure,), final=True))
+
+    def file(self, path: Path, *, named: bool) -> None:
+        try:
+            if path.name == state.NAME:
+                folder = RowFolder(path.parent)
+                if (status := folder.status()).in_slurm:
+                    self._with_slurm.append((folder, status))
+                else:
+                    self.sweep_row(folder, status)
+            elif path.name == ANSWER and path.parent.parent.name.startswith("torch"):
+                self.answer(path)
+            elif (
+                named
+                or path.name == CERTIFICATE
+                or path.parent.name.startswith("torch")
+                or _looks_right(path)
+            ):
+                self.certificate(path, read_text(path, limit=SIZE_LIMIT))
+        except BadInput as error:
+            if named:
+                raise
+            self.unreadable.append(error.message)
+
+    def folder(self, top: Path) -> None:
+        def refused(error: OSError) -> None:
+            self.unreadable.append(f"Cannot read {error.filename}: {error.strerror}.")
+
+        for parent, folders, names in os.walk(top, onerror=refused):
+            folders[:] = sorted(name for name in folders if name[0] != "." and name not in _NOT_SEARCHED)
+            own = [name for name in (state.NAME, ANSWER, CERTIFICATE) if name in names][:1]
+            for name in own or sorted(name for name in names if name.lower().endswith(".json")):
+                self.file(Path(parent, name), named=False)
+
+    def ask_slurm(self) -> None:
+        known = tasks.query([status.job for _, status in self._with_slurm]) if self._with_slurm else None
+        for folder, _ in self._with_slurm:
+            status = folder.status()
+            self.sweep_row(folder, tasks.settled(folder, status, known) if status.in_slurm else status)
+
+
+def _looks_right(path: Path) -> bool:
+    """Folders of results hold other JSON too."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(SIZE_LIMIT)
+    except OSError:
+        return True  # reading it again gives the message
+    return b'"check_set"' in start and b'"checks"' in start
+
+
+def gather(paths: Sequence[Path]) -> Found:
+    found = Found()
+    for path in dict.fromkeys(path.absolute() for path in paths):
+        if path.is_dir():
+            found.folder(path)
+        else:
+            found.file(path, named=True)
+    found.ask_slurm()
+    return found
+
+
+def what_is_wrong(error: Exception) -> str:
+    """With a JSON file that envbuilder wrote, and that someone has since changed or mistaken."""
+    if isinstance(error, ValidationError):
+        return first_problem(error)
+    if isinstance(error, ValueError):
+        return f"it is not valid JSON ({error})"
+    return f"it lacks {error}" if isinstance(error, KeyError) else "it has another shape"
+
+
+def read_plan(path: Path) -> list[Result]:
+    """The rows that `matrix list --json` printed, each as a result that any real one replaces."""
+    missing = (Failure("", "No job left a result for this row."),)
+    try:
+        rows = json.loads(read_text(path, limit=16 * MEBIBYTE))
+        if not isinstance(rows, list):
+            raise TypeError
+        stacks = [{name: row[name] for name in Stack.model_fields} for row in rows]
+        return [
+            Result(str(row["id"]), "missing", "", Stack(**stack), missing, str(row.get("command", "")))
+            for row, stack in zip(rows, stacks, strict=True)
+        ]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise BadInput(f"{path} is not what `matrix list --json` prints: {what_is_wrong(error)}.") from None

@@ -1,0 +1,55 @@
+"""Turn an installer's output into a short error with the right exit code."""
+
+import re
+import shutil
+from pathlib import Path
+
+from envbuilder.support.errors import EnvbuilderError, Refused, Unavailable
+
+_DISK = re.compile(r"(?i)no space left|disk quota exceeded|os error (28|122)\b")
+_HASH = re.compile(r"(?i)(hash|sha256|checksum) mismatch")
+_NETWORK = re.compile(
+    r"(?i)failed to (fetch|download)|error sending request|connection (refused|reset|closed)|timed out"
+    r"|dns error|http status|status code|error decoding response|certificate|unexpected (eof|end of file)"
+    r"|could not be queried|could not find subdir|unable to access|could not resolve host"
+)
+_UNSOLVABLE = re.compile(r"No solution found|Cannot solve")
+_SHOWN_LINES = 14
+_NEARLY_FULL = 8 << 20
+
+
+def disk_is_full(output: str, *folders: Path) -> bool:
+    return bool(_DISK.search(output)) or any(shutil.disk_usage(path).free < _NEARLY_FULL for path in folders)
+
+
+def full_disk(doing: str, log: Path | None) -> Unavailable:
+    return Unavailable(
+        f"The disk filled up while {doing}.",
+        hint="Free some space (see `envbuilder cache`), or move the cache with ENVBUILDER_CACHE_DIR. Then rerun.",
+        log=log,
+    )
+
+
+def is_transient(output: str) -> bool:
+    return bool(_NETWORK.search(output)) and not (_HASH.search(output) or _DISK.search(output))
+
+
+def failure(doing: str, output: str, log: Path | None) -> EnvbuilderError:
+    lines = [line.rstrip()[:400] for line in output.splitlines() if line.strip()]
+    first = next((n for n, line in enumerate(lines) if re.match(r"\s*(error\b|\u00d7)", line)), None)
+    cause = "\n".join(lines[-_SHOWN_LINES:] if first is None else lines[first : first + _SHOWN_LINES])
+    if _DISK.search(output):
+        return full_disk(doing, log)
+    if _HASH.search(output):
+        return Refused(
+            f"A file does not have the hash that the lock expects, so nothing was installed:\n{cause}",
+            hint="The lock was edited, or the mirror serves another file under that name.",
+            log=log,
+        )
+    if _NETWORK.search(output) and not (_UNSOLVABLE.search(output) and "could not be queried" not in output):
+        return Unavailable(
+            f"A download failed while {doing}:\n{cause}",
+            hint="Check the network, mirror and log-in, then rerun: finished downloads are kept.",
+            log=log,
+        )
+    return Refused(f"Failed while {doing}:\n{cause}", log=log)

@@ -1,0 +1,135 @@
+"""Where packages come from on this machine, and the only ambient settings that the installers see."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from envbuilder.matrix.versions import build_tag
+from envbuilder.sources.site_settings import read_site
+from envbuilder.sources.torch_index import default_torch_index
+from envbuilder.support import cache
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import write_text
+from envbuilder.support.redact import remember
+
+CONNECT_SECONDS = 5
+_TOKEN = re.compile(r"/t/([^/]+)(?=/)")
+_PASSED_ON = re.compile(
+    r"(?i)PATH|HOME|USER|LANG|TMPDIR|TEMP|SYSTEMROOT|USERPROFILE|LD_LIBRARY_PATH|NETRC|SSL_CERT_DIR"
+    r"|SSL_CLIENT_CERT|(HTTPS?|ALL|NO)_PROXY|SSH_AUTH_SOCK|GIT_(SSH.*|SSL_.*|ASKPASS|CONFIG.*)"
+)
+
+
+def public(url: str) -> str:
+    """The address without its password, token or signature: fit for a lock."""
+    parts = urlsplit(url)
+    host = parts.netloc if "ssh" in parts.scheme else parts.netloc.rpartition("@")[2]
+    return parts._replace(netloc=host, path=_TOKEN.sub("", parts.path), query="", fragment="").geturl()
+
+
+def login(url: str) -> tuple[str, str] | None:
+    parts = urlsplit(url)
+    return (unquote(parts.username), unquote(parts.password or "")) if parts.username is not None else None
+
+
+@dataclass(frozen=True, repr=False)
+class Sources:
+    """These addresses may hold credentials. They reach children by stdin or environment, never by argv."""
+
+    pypi: str | None  # None leaves the tool's default
+    conda: str | None
+    pytorch: str | None
+    environment: dict[str, str]
+
+    @property
+    def torch_index(self) -> str:
+        return self.pytorch or default_torch_index()
+
+    def torch_pages(self, torch_cuda: str, names: Iterable[str]) -> dict[str, str]:
+        """Let uv read only these packages' pages of PyTorch's index, so that its old copies of others cannot win."""
+        pages = ",".join(f"{self.torch_index}/{build_tag(torch_cuda)}/{name}/" for name in names)
+        return {"UV_FIND_LINKS": pages} if pages else {}
+
+    def get(self, url: str, *, retries: int = 3) -> requests.Response:
+        """A streamed GET, with the site's proxy, CA bundle and log-in."""
+        session = requests.Session()
+        retry = Retry(retries, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504))
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(max_retries=retry if retries else 0))
+        origin = urlsplit(public(url))[:2]
+        logins = [
+            login(ours) for ours in (self.pypi, self.pytorch) if ours and urlsplit(public(ours))[:2] == origin
+        ]
+        proxies = {scheme: self.environment.get(f"{scheme}_proxy", "") for scheme in ("http", "https")}
+        direct = requests.utils.should_bypass_proxies(url, no_proxy=None)
+        return session.get(
+            url,
+            stream=True,
+            timeout=(CONNECT_SECONDS, 60),
+            auth=next(filter(None, logins), None),
+            proxies={} if direct else {scheme: proxy for scheme, proxy in proxies.items() if proxy},
+            verify=self.environment.get("SSL_CERT_FILE", True),
+            headers={"Accept-Encoding": "identity"},
+        )
+
+    def pytorch_reachable(self) -> bool:
+        """False only when no connection can be made. A server that answers badly is an error later on."""
+        try:
+            self.get(f"{self.torch_index}/", retries=0).close()
+        except requests.exceptions.SSLError:
+            return True
+        except requests.ConnectionError as error:
+            return "Connection aborted" in str(error)  # connected, then cut
+        except requests.RequestException:
+            return True
+        return True
+
+
+def _address(name: str, fallback: str | None) -> str | None:
+    url = (os.environ.get(name) or fallback or "").strip().rstrip("/")
+    if not url:
+        return None
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https", "file") and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:  # not quoted: what cannot be parsed cannot be stripped of its password
+        setting = name if os.environ.get(name) else f"The site's mirror, which {name} overrides,"
+        raise BadInput(f"{setting} is not an http, https or file address.")
+    _remember_secrets(url)
+    return url
+
+
+def _remember_secrets(url: str) -> None:
+    parts = urlsplit(url)
+    for secret in (parts.password or parts.username or "", *_TOKEN.findall(parts.path + "/")):
+        remember(secret)
+        remember(unquote(secret))
+
+
+def find_sources() -> Sources:
+    site = read_site()
+    environment = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+    for scheme, proxy in site.proxies.items():
+        if f"{scheme}_proxy" not in map(str.lower, environment):
+            environment[f"{scheme}_proxy"] = proxy
+    if len(site.ca_bundles) == 1:
+        environment["SSL_CERT_FILE"] = str(site.ca_bundles[0])
+    elif site.ca_bundles:  # the installers take one file
+        joined = "\n".join(path.read_text("utf-8", "ignore") for path in site.ca_bundles)
+        bundle = cache.part("sources") / f"ca-{hashlib.sha256(joined.encode()).hexdigest()[:16]}.pem"
+        write_text(bundle, joined)
+        environment["SSL_CERT_FILE"] = str(bundle)
+    return Sources(
+        pypi=_address("ENVBUILDER_PYPI_INDEX", site.pypi),
+        conda=_address("ENVBUILDER_CONDA_MIRROR", site.conda),
+        pytorch=_address("ENVBUILDER_PYTORCH_INDEX", None),
+        environment=environment,
+    )

@@ -1,0 +1,116 @@
+"""Run uv with no configuration but ours."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from uv import find_uv_bin
+
+from envbuilder.sources.failures import failure
+from envbuilder.sources.mirrors import Sources
+from envbuilder.support import cache, process
+from envbuilder.support.files import read_toml
+
+Entry = dict[str, Any]  # one package of a pylock.toml
+
+
+def run_uv(
+    arguments: process.Command,
+    sources: Sources,
+    log: Path,
+    *,
+    variables: Mapping[str, str] | None = None,
+    config: Path | None = None,
+    stdin: str | None = None,
+    on_line: Callable[[str], None] | None = None,
+) -> process.Finished:
+    environment = {
+        **sources.environment,
+        "UV_CACHE_DIR": str(cache.part("wheels")),
+        "UV_PYTHON_DOWNLOADS": "never",
+        "UV_HTTP_TIMEOUT": "120",
+        "UV_LOCK_TIMEOUT": "7200",  # another make may be in the middle of a 3 GB download
+        "UV_NO_WRAP": "1",
+        "NO_COLOR": "1",
+        "GIT_TERMINAL_PROMPT": "0",
+        **({"UV_CONFIG_FILE": str(config)} if config else {"UV_NO_CONFIG": "1"}),
+        **({"UV_DEFAULT_INDEX": sources.pypi} if sources.pypi else {}),
+        **(variables or {}),
+    }
+    cwd = config.parent if config else None
+    return process.run(
+        [find_uv_bin(), *arguments], env=environment, cwd=cwd, log=log, stdin=stdin, on_line=on_line
+    )
+
+
+@dataclass
+class Resolver:
+    """uv's resolver, aimed at the environment's Python and glibc whatever this machine is."""
+
+    python: str
+    glibc: str
+    sources: Sources
+    log: Path
+    variables: dict[str, str] = field(default_factory=dict)
+    # (name, version) -> requirements, for sdists whose setup.py cannot run before torch is there
+    declared: dict[tuple[str, str], Sequence[str]] = field(default_factory=dict)
+
+    def attempt(
+        self,
+        requirements: Sequence[str],
+        *,
+        constraints: Sequence[str] = (),
+        preferences: Mapping[str, str] | None = None,
+        options: Sequence[str] = (),
+    ) -> list[Entry] | process.Finished:
+        """The solution, or uv's account of why there is none."""
+        with tempfile.TemporaryDirectory(prefix="envbuilder-") as name:
+            scratch = Path(name)
+            files = {
+                "requirements.in": "\n".join(requirements),
+                "stack.txt": "\n".join(constraints),
+                "uv.toml": "".join(
+                    f"[[dependency-metadata]]\nname = {json.dumps(package)}\nversion = {json.dumps(version)}\n"
+                    f"requires-dist = {json.dumps(list(needs))}\n"
+                    for (package, version), needs in self.declared.items()
+                ),
+                # uv keeps the versions in an existing output file where it can.
+                "pylock.toml": 'lock-version = "1.0"\ncreated-by = "envbuilder"\n'
+                + ("" if preferences else "packages = []")
+                + "".join(
+                    f"[[packages]]\nname = {json.dumps(package)}\nversion = {json.dumps(version)}\n"
+                    for package, version in (preferences or {}).items()
+                ),
+            }
+            for filename, text in files.items():
+                (scratch / filename).write_text(text, encoding="utf-8")
+            command = [
+                "pip",
+                "compile",
+                "requirements.in",
+                "-c",
+                "stack.txt",
+                "-o",
+                "pylock.toml",
+                "--no-header",
+            ]
+            command += ["--python", sys.executable, "--python-version", self.python, "--python-platform"]
+            command += [f"x86_64-manylinux_{self.glibc.replace('.', '_')}", *options]
+            finished = run_uv(
+                command, self.sources, self.log, variables=self.variables, config=scratch / "uv.toml"
+            )
+            return list(read_toml(scratch / "pylock.toml").get("packages", [])) if finished.ok else finished
+
+    def locate_sdist(self, name: str, version: str) -> Entry:
+        """Find a release's sdist on this machine's index, without running it."""
+        alone = Resolver(
+            self.python, self.glibc, self.sources, self.log, self.variables, {(name, version): ()}
+        )
+        found = alone.attempt([f"{name}=={version}"], options=["--no-deps", "--no-binary", name])
+        if isinstance(found, process.Finished):
+            raise failure(f"looking up {name} {version}", found.output, self.log)
+        return found[0]

@@ -1,0 +1,1 @@
+"""What every part uses: errors, files, the cache, processes, progress and templates."""

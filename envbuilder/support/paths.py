@@ -1,0 +1,29 @@
+"""Where envbuilder's own data and its cache are."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def _shipped(name: str) -> Path:
+    """A top-level folder of the repository, which the wheel carries inside the package."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
+
+def matrices_dir() -> Path:
+    chosen = os.environ.get("ENVBUILDER_MATRICES_DIR")
+    return Path(os.path.expanduser(chosen)).absolute() if chosen else _shipped("matrices")
+
+
+def templates_dir() -> Path:
+    return _shipped("templates")
+
+
+def cache_dir() -> Path:
+    import platformdirs
+
+    chosen = os.environ.get("ENVBUILDER_CACHE_DIR")
+    return (
+        Path(os.path.expanduser(chosen)).absolute() if chosen else platformdirs.user_cache_path("envbuilder")
+    )

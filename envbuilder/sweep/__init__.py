@@ -1,0 +1,1 @@
+"""Make and check many rows, on this machine or on Slurm."""

@@ -1,0 +1,85 @@
+"""Which rows need no work, because a certificate already speaks for their lock on that GPU."""
+
+import functools
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from envbuilder import host
+from envbuilder.certificate.levels import CHECK_SET, meets
+from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
+from envbuilder.lock.pins import read_pins
+from envbuilder.lock.recipe import load_recipe
+from envbuilder.matrix import Extras, Gpu, Matrix
+from envbuilder.report.merge import merge
+from envbuilder.report.results import Result, gather
+from envbuilder.support import process
+from envbuilder.support.errors import BadInput
+from envbuilder.sweep import child
+from envbuilder.sweep.rows import Row
+
+
+def _pinned_digest(row: Row) -> str | None:
+    pins = read_pins(row.stack.id)
+    if not pins.hashes or row.extras != Extras():
+        return None
+    files = {name: {"filename": name, "sha256": sha256} for name, sha256 in pins.hashes.items()}
+    return Lock.model_construct(
+        stack=row.stack,
+        ops=load_recipe().settings(row.stack, (), native=False),
+        conda=tuple(CondaPackage.model_construct(None, **files[name]) for name in pins.conda),
+        python=tuple(PythonPackage.model_construct(None, **files[name]) for name in pins.python),
+    ).digest
+
+
+def _digest(row: Row) -> str | None:
+    if pinned := _pinned_digest(row):
+        return pinned
+    with tempfile.TemporaryDirectory(prefix="envbuilder-") as folder:
+        targets = [] if "--gpu" in row.flags else ["--gpu", ",".join(row.stack.gpus)]
+        ended = child.call(["lock", *row.flags, *targets, "--out", folder])
+    return str(json.loads(ended.stdout)["lock_digest"]) if ended.ok else None
+
+
+def digests(rows: Sequence[Row]) -> dict[str, str | None]:
+    """The digest that each row has today: from its pins, or else by a solve. None where that fails."""
+    found = process.together([functools.partial(_digest, row) for row in rows], workers=min(host.cores(), 8))
+    return {row.id: digest for row, digest in zip(rows, found, strict=True)}
+
+
+def _same_gpu(matrix: Matrix, wanted: Gpu, tested: Gpu) -> bool:
+    if wanted.name.startswith("sm_"):
+        return wanted.capability == tested.capability
+    try:
+        return wanted == tested or wanted == matrix.parse_gpu(tested.name)
+    except BadInput:
+        return False
+
+
+def _covers(matrix: Matrix, results: Sequence[Result], gpus: Sequence[Gpu]) -> bool:
+    tested = [gpu for result in results for gpu in result.gpus]
+    return bool(results) and all(any(_same_gpu(matrix, gpu, one) for one in tested) for gpu in gpus)
+
+
+def not_done(matrix: Matrix, rows: Sequence[Row], paths: Sequence[Path], gpus: Sequence[Gpu]) -> list[Row]:
+    """With no GPU, a row is done once it is compiled."""
+    passes = {
+        line.id: [result for result in line.results if result.check_set == CHECK_SET]
+        for line in merge(gather(paths)).lines
+        if line.passed
+    }
+    today = digests([row for row in rows if _covers(matrix, passes.get(row.id, ()), gpus)])
+    return [
+        row
+        for row in rows
+        if not today.get(row.id)
+        or not _covers(
+            matrix, [result for result in passes[row.id] if result.lock_digest == today[row.id]], gpus
+        )
+    ]
+
+
+def passed(rows: Sequence[Row], paths: Sequence[Path], level: str) -> list[Row]:
+    reached = {line.id for line in merge(gather(paths)).lines if meets(line.outcome, level)}
+    return [row for row in rows if row.id in reached]
