@@ -64,7 +64,7 @@ def test_the_shipped_schema_is_the_models_and_accepts_a_real_certificate(stored_
 
 
 def test_every_mandatory_check_has_a_probe_and_a_line_in_the_manual():
-    manual = (PROBES.parents[1] / "docs" / "certification.md").read_text()
+    manual = (PROBES.parents[2] / "docs" / "certification.md").read_text()
     mandatory = [name for group in vars(CHECK_SETS[CHECK_SET]).values() for name in group]
     assert sorted(job.name for job in JOBS) == sorted(mandatory)
     for job in JOBS:
