@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from envbuilder.matrix import Stack, load_matrix
-from tests.fleet.samples import H100, certificate, save
+from tests.support.certificates import H100, certificate, save
 
 ROWS, RUNS = 1000, 5
 

@@ -11,7 +11,7 @@ from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import Extras
 from envbuilder.support.paths import matrices_dir
 from envbuilder.sweep import rows
-from tests.fleet.samples import A100, H100, certificate, save
+from tests.support.certificates import A100, H100, certificate, save
 
 
 def ids(cli, *arguments):

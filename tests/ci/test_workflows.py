@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.fleet.runners import SOURCE, GitHub, GitLab
+from tests.ci.runners import SOURCE, GitHub, GitLab
 from tests.support.tiny import ROW
 
 TOP = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from envbuilder.sweep.slurm import Cluster as Options
-from tests.fleet import cluster
 from tests.support.tiny import ROW
+from tests.sweep import cluster
 
 REAL_ROW = "torch2.4.1-cu121-cuda12.4-py3.11"
 OFFLINE = """

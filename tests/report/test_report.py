@@ -9,7 +9,7 @@ from envbuilder.report.merge import merge
 from envbuilder.report.results import Found, Result
 from envbuilder.sweep import tasks
 from envbuilder.sweep.state import RowFolder, Status
-from tests.fleet.samples import A100, H100, certificate, save
+from tests.support.certificates import A100, H100, certificate, save
 
 
 def levels(cli, *arguments, code=0):

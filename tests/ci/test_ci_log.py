@@ -7,7 +7,7 @@ from envbuilder.ci import announce
 from envbuilder.support import ci_log
 from envbuilder.support.errors import Refused
 from envbuilder.support.progress import Reporter
-from tests.fleet.samples import certificate, save
+from tests.support.certificates import certificate, save
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from envbuilder.lock.pins import read_pins
 from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import load_matrix, markdown_grid
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(

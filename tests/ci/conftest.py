@@ -1,0 +1,1 @@
+from tests.support.matrix_commands import cli, stacks  # noqa: F401
