@@ -16,6 +16,15 @@ def matrices_dir() -> Path:
     return Path(os.path.expanduser(chosen)).absolute() if chosen else _shipped("matrices")
 
 
+def matrices_dirs() -> tuple[Path, ...]:
+    """Where facts about packages are looked for, in order. A site's own matrix need not repeat them."""
+    return matrices_dir(), _shipped("matrices")
+
+
+def matrices_file(name: str) -> Path:
+    return next(folder / name for folder in matrices_dirs() if (folder / name).exists())
+
+
 def templates_dir() -> Path:
     return _shipped("templates")
 

@@ -1,0 +1,81 @@
+"""matrices/packages/NAME.toml: all that envbuilder knows of one package. A file is read when it is asked for."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from pydantic import AfterValidator, Field
+
+from envbuilder.matrix.data import Text, read
+from envbuilder.support.paths import matrices_dirs
+from envbuilder.support.record import Record
+
+Specifier = Annotated[str, AfterValidator(lambda text: str(SpecifierSet(text)))]
+
+
+class Limit(Record):
+    """What the package's metadata leaves out: beside the versions in `when`, only its `versions` work."""
+
+    when: dict[str, Specifier] = Field(default_factory=dict)  # by package, or `python`, `cuda`, `torch_cuda`
+    versions: Specifier
+    reason: Text
+    source: Text
+
+    def applies(self, versions: Mapping[str, str]) -> bool:
+        return all(
+            name in versions and SpecifierSet(within).contains(versions[name], prereleases=True)
+            for name, within in self.when.items()
+        )
+
+
+class Build(Record):
+    """How the package is compiled, when it comes as source."""
+
+    builder: Literal["pip", "ops"] = "pip"  # `ops` compiles the lock's ops into the wheel
+    # Values may hold {gpus} (8.0;9.0), {sms} (80;90) and {jobs}.
+    variables: dict[str, str] = Field(default_factory=dict)
+    job_gib: Annotated[float, Field(gt=0)] = 2  # the peak memory of one compiler
+    # The locked packages that the build reads, besides the toolchain, CUDA and torch. Left out: any of them.
+    depends: tuple[str, ...] | None = None
+
+
+class Check(Record):
+    """Runs wherever the package is installed."""
+
+    name: Text
+    probe: Text  # "module.function" in inside/checks/
+    needs: Literal["python", "torch", "torch._dynamo", "deepspeed"] = "torch"  # imported before the fork
+    arguments: dict[str, object] = Field(default_factory=dict)
+    seconds: float = 300
+
+
+class Package(Record):
+    limits: tuple[Limit, ...] = ()
+    requires: dict[str, Text] = Field(default_factory=dict)  # what it needs and does not declare = what for
+    conda: tuple[str, ...] = ()  # what it needs from conda
+    torch_index: bool = False  # built for one CUDA, so it comes from PyTorch's index when torch does
+    build: Build = Field(default_factory=Build)
+    checks: tuple[Check, ...] = ()
+
+
+@functools.cache
+def _files(folders: tuple[Path, ...]) -> dict[str, Path]:
+    paths = (path for folder in reversed(folders) for path in sorted(folder.glob("packages/*.toml")))
+    return {canonicalize_name(path.stem): path for path in paths}
+
+
+@functools.cache
+def _load(path: Path | None) -> Package:
+    return read(Package, path) if path else Package()
+
+
+def load_package(name: str) -> Package:
+    """A package with no file has the defaults."""
+    return _load(_files(matrices_dirs()).get(canonicalize_name(name)))
+
+
+def load_packages() -> dict[str, Package]:
+    return {name: _load(path) for name, path in sorted(_files(matrices_dirs()).items())}
