@@ -8,7 +8,7 @@ from pathlib import Path
 from envbuilder.image import labels, layers
 from envbuilder.inside.build import hook
 from envbuilder.lock.model import Lock
-from envbuilder.matrix import Stack, summary
+from envbuilder.matrix import summary
 from envbuilder.support.errors import BadInput
 from envbuilder.support.paths import PACKAGE, templates_dir
 from envbuilder.support.templates import render
@@ -41,7 +41,7 @@ def _quoted(text: str) -> str:
     return '"' + re.sub(r'([\\"$])', r"\\\1", " ".join(text.split())) + '"'
 
 
-def _variables(stack: Stack) -> dict[str, str]:
+def _variables(required_cuda: str) -> dict[str, str]:
     activated = hook.variables(PREFIX, {"PATH": f"{_DRIVER}/bin:$PATH"})
     return {
         **{name: f'"{value}"' for name, value in activated.items() if value is not None},
@@ -49,31 +49,35 @@ def _variables(stack: Stack) -> dict[str, str]:
         "LD_LIBRARY_PATH": f'"{_DRIVER}/lib:{_DRIVER}/lib64"',
         "NVIDIA_VISIBLE_DEVICES": '"all"',
         "NVIDIA_DRIVER_CAPABILITIES": '"compute,utility"',
-        "NVIDIA_REQUIRE_CUDA": _quoted(f"cuda>={stack.cuda.partition('.')[0]}.0"),
+        "NVIDIA_REQUIRE_CUDA": _quoted(required_cuda),
     }
 
 
-def dockerfile(stack: Stack, lock: Lock | None = None, base: str | None = None) -> str:
-    """Without a lock, the Dockerfile locks the matrix's row in its own first stage."""
-    base_labels = {
-        labels.TITLE: "envbuilder CUDA base",
-        labels.DESCRIPTION: f"CUDA {stack.cuda}, Python {stack.python}, gcc {stack.gcc}",
-    }
-    own = {labels.TITLE: "envbuilder stack", labels.DESCRIPTION: summary(stack), labels.VERSION: stack.id}
-    own[labels.STACK] = stack.id
+def dockerfile(lock: Lock | None = None, base: str | None = None) -> str:
+    """Without a lock, the Dockerfile locks the stack that its STACK argument names, in its own first stage."""
+    base_labels = {labels.TITLE: _quoted("envbuilder CUDA base")}
+    own = {labels.TITLE: _quoted("envbuilder stack")}
     if lock:
-        base_labels[labels.CUDA_BASE] = layers.base_tag(lock)
-        own |= {labels.LOCK_DIGEST: lock.digest, labels.CPU: lock.ops.cpu}
+        stack = lock.stack
+        base_labels[labels.DESCRIPTION] = _quoted(
+            f"CUDA {stack.cuda}, Python {stack.python}, gcc {stack.gcc}"
+        )
+        base_labels[labels.CUDA_BASE] = _quoted(layers.base_tag(lock))
+        texts = {labels.DESCRIPTION: summary(stack), labels.VERSION: stack.id, labels.STACK: stack.id}
+        texts |= {labels.LOCK_DIGEST: lock.digest, labels.CPU: lock.ops.cpu}
+        own |= {name: _quoted(text) for name, text in texts.items()}
+    else:
+        own |= dict.fromkeys((labels.VERSION, labels.STACK), '"${STACK}"')
     return render(
         "image/Dockerfile.j2",
-        summary=" ".join(summary(stack).split()),
-        row=None if lock else stack.id,
+        summary=lock and " ".join(summary(lock.stack).split()),
+        any_stack=not lock,
         base=check_reference(base or default_base()),
         prefix=PREFIX,
         folder=FOLDER,
-        variables=_variables(stack),
-        base_labels={name: _quoted(value) for name, value in base_labels.items()},
-        labels={**{name: _quoted(value) for name, value in own.items()}, labels.OS_NAME: '"${BASE}"'},
+        variables=_variables(f"cuda>={lock.stack.cuda.partition('.')[0]}.0" if lock else ""),
+        base_labels=base_labels,
+        labels={**own, labels.OS_NAME: '"${BASE}"'},
     )
 
 
@@ -96,7 +100,7 @@ def rendered_names() -> tuple[str, ...]:
 def rendered(lock: Lock, base: str | None = None) -> dict[str, str]:
     """Each file's text by its path in the folder. Any of them can take a last line of `#` comment."""
     return {
-        "Dockerfile": dockerfile(lock.stack, lock, base),
+        "Dockerfile": dockerfile(lock, base),
         ".dockerignore": f"*\n!conda-lock.yml\n!{FOLDER}\n",
         f"{FOLDER}/jobs.json": json.dumps(layers.jobs(lock), indent=1) + "\n",
         **{name: path.read_text("utf-8") for name, path in _scripts().items()},

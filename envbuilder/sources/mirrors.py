@@ -12,12 +12,12 @@ from requests.adapters import HTTPAdapter, Retry
 
 from envbuilder.matrix.versions import build_tag
 from envbuilder.sources.site_settings import read_site
-from envbuilder.sources.torch_index import default_torch_index
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import write_text
 from envbuilder.support.redact import remember
 
+TORCH_INDEX = "https://download.pytorch.org/whl"
 CONNECT_SECONDS = 5
 _TOKEN = re.compile(r"/t/([^/]+)(?=/)")
 _PASSED_ON = re.compile(
@@ -49,7 +49,7 @@ class Sources:
 
     @property
     def torch_index(self) -> str:
-        return self.pytorch or default_torch_index()
+        return self.pytorch or TORCH_INDEX
 
     def torch_pages(self, torch_cuda: str, names: Iterable[str]) -> dict[str, str]:
         """Let uv read only these packages' pages of PyTorch's index, so that its old copies of others cannot win."""

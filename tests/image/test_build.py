@@ -12,11 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuilder.image import dockerfiles
 from envbuilder.image.context import secrets
 from envbuilder.lock.file import parse_lock
 from envbuilder.sources.mirrors import find_sources
-from envbuilder.support.paths import templates_dir
+from envbuilder.support.paths import PACKAGE, templates_dir
 from tests.image import support
 from tests.image.real_python import tiny_for_containers
 from tests.image.support import PASSWORD, inspect, sh
@@ -232,13 +231,13 @@ def test_plain_docker_build_gives_the_same_packages(built, tmp_path):
 
 
 @pytest.mark.sweep
-def test_a_committed_dockerfile_locks_its_row(tmp_path):
+def test_the_committed_dockerfile_locks_the_stack_that_it_is_given(tmp_path):
     """From there on, its stages are those of a rendered folder."""
     options = ["--network=host", "--target=plan", f"--build-arg=BASE={support.os_image(tmp_path)}", "--quiet"]
     with secrets(find_sources()) as site:
-        dockerfile = dockerfiles.FOLDER / f"{support.ROW}{dockerfiles.SUFFIX}"
-        command = ["docker", "build", *options, *site, "--file", dockerfile, dockerfiles.FOLDER.parent]
-        image = sh(*command, env={**os.environ, "DOCKER_BUILDKIT": "1"})
+        command = ["docker", "build", *options, *site, f"--build-arg=STACK={support.ROW}"]
+        command += ["--file=Dockerfiles/Dockerfile", "."]
+        image = sh(*command, cwd=PACKAGE.parent, env={**os.environ, "DOCKER_BUILDKIT": "1"})
     lock = parse_lock(sh("docker", "run", "--rm", image, "cat", "/plan/extras/conda-lock.yml"))
     sh("docker", "rmi", image)
     assert lock.stack.id == support.ROW

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.image import dockerfiles, layers, render
+from envbuilder.image import layers, render
 from envbuilder.image.inside import steps
 from envbuilder.install.context import RECIPE
 from envbuilder.lock.conda import channel_settings
@@ -22,10 +22,10 @@ from tests.image.support import conda, small_lock, wheel
 SHIPPED = ("toolchain", "nvidia", "torch", "ops", "extras")
 
 
-def test_the_committed_dockerfiles_are_current():
-    committed = {path.name: path.read_text() for path in dockerfiles.FOLDER.glob("*.Dockerfile")}
-    assert committed == dockerfiles.expected(), "run: python -m envbuilder.image.dockerfiles"
-    assert all("http://" not in text and "https://" not in text for text in committed.values())
+def test_the_committed_dockerfile_is_current():
+    committed = (PACKAGE.parent / "Dockerfiles/Dockerfile").read_text()
+    assert committed == render.dockerfile(), "run: python scripts/dockerfile.py"
+    assert "://" not in committed
 
 
 def test_a_stamped_folder_holds_the_hosts_own_recipe_and_still_parses(tmp_path):

@@ -1,8 +1,6 @@
-# torch 2.4.1+cu124, CUDA 12.4, Python 3.11, DeepSpeed 0.15.4, triton 3.0.0, bitsandbytes 0.50.2
+# An image of any stack that `envbuilder list` shows. Written by scripts/dockerfile.py. From the top of the repository:
 #
-# Written by `python -m envbuilder.image.dockerfiles`. It locks the row itself. From the top of the repository:
-#
-#     docker build -f Dockerfiles/torch2.4.1-cu124-cuda12.4-py3.11.Dockerfile .
+#     docker build -f Dockerfiles/Dockerfile --build-arg STACK=ID .
 #
 # Before Docker 23, set DOCKER_BUILDKIT=1. `--target base` stops at the CUDA base. Such a build runs no checks:
 # `envbuilder certify docker://IMAGE` does. A site's settings are optional secrets, and reach no layer:
@@ -23,8 +21,11 @@ COPY envbuilder /source/envbuilder
 COPY matrices /source/matrices
 COPY templates /source/templates
 RUN --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /run/tools/python -m pip install --quiet --no-compile --target /locker /source && \
-    PYTHONPATH=/locker sh /run/tools/tools.sh /run/tools/python -m envbuilder lock --id torch2.4.1-cu124-cuda12.4-py3.11 --out /folder
+    sh /run/tools/tools.sh /run/tools/python -m pip install --quiet --no-compile --target /locker /source
+ARG STACK
+RUN --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
+    PYTHONPATH=/locker sh /run/tools/tools.sh /run/tools/python -m envbuilder lock --out /folder \
+    --id "${STACK:?name one with --build-arg STACK=ID}"
 RUN /run/tools/python -B /folder/image-recipe/steps.py plan
 
 FROM tools AS toolchain
@@ -49,13 +50,12 @@ ENV ENVBUILDER_PREFIX="/opt/envbuilder" \
     LD_LIBRARY_PATH="/usr/local/nvidia/lib:/usr/local/nvidia/lib64" \
     NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=12.0"
+    NVIDIA_REQUIRE_CUDA=""
 # Somewhere to write, and to load JIT-compiled code from, when the root is read-only.
 VOLUME /tmp
 ENTRYPOINT []
 CMD ["python"]
-LABEL org.opencontainers.image.title="envbuilder CUDA base" \
-    org.opencontainers.image.description="CUDA 12.4, Python 3.11, gcc 12"
+LABEL org.opencontainers.image.title="envbuilder CUDA base"
 
 FROM base AS torch
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/nvidia,target=/run/step \
@@ -94,8 +94,8 @@ RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,sou
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
     sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/steps.py extras
 ARG BASE
+ARG STACK
 LABEL org.opencontainers.image.title="envbuilder stack" \
-    org.opencontainers.image.description="torch 2.4.1+cu124, CUDA 12.4, Python 3.11, DeepSpeed 0.15.4, triton 3.0.0, bitsandbytes 0.50.2" \
-    org.opencontainers.image.version="torch2.4.1-cu124-cuda12.4-py3.11" \
-    envbuilder.stack="torch2.4.1-cu124-cuda12.4-py3.11" \
+    org.opencontainers.image.version="${STACK}" \
+    envbuilder.stack="${STACK}" \
     org.opencontainers.image.base.name="${BASE}"
