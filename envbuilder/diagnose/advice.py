@@ -65,14 +65,14 @@ def make_command(versions: Mapping[str, str], change: Collection[str], extras: C
         kept["torch"] = versions["torch"]
     if "torch_cuda" in versions and ("torch" not in change or machine.gpus):
         kept["cuda"] = versions["torch_cuda"]
-    wishes = {field: _closest(matrix, field, kept[field]) for field in _FLAGS if field in kept}
+    asked = {field: _closest(matrix, field, kept[field]) for field in _FLAGS if field in kept}
 
-    verdict = matrix.check(machine.model_copy(update=wishes), Hardware())
-    if not verdict.ok and "torch" not in wishes and "cuda" in wishes:  # torch's build dates it
-        wishes["torch"] = _built_for(matrix, wishes["cuda"])
-        verdict = matrix.check(machine.model_copy(update=wishes), Hardware())
+    verdict = matrix.check(machine.model_copy(update=asked), Hardware())
+    if not verdict.ok and "torch" not in asked and "cuda" in asked:  # torch's build dates it
+        asked["torch"] = _built_for(matrix, asked["cuda"])
+        verdict = matrix.check(machine.model_copy(update=asked), Hardware())
     stack = verdict.stack if verdict.ok else verdict.nearest
-    named = [field for field in _FLAGS if field in wishes or (field == "torch" and "cuda" in wishes)]
+    named = [field for field in _FLAGS if field in asked or (field == "torch" and "cuda" in asked)]
     flags = {field: getattr(stack, field) for field in named} if stack else {}
     # A site may have set the torch source to PyPI, and the command must be accepted there too.
     if not matrix.check(machine.model_copy(update={**flags, "torch_source": "pypi"}), Hardware()).ok:

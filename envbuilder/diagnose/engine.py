@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from envbuilder.diagnose import findings, frames, lines, versions
-from envbuilder.diagnose.entries import Entry, parse
+from envbuilder.diagnose.entries import LogEntry, parse
 from envbuilder.diagnose.findings import Finding, Reading, Standing
 from envbuilder.diagnose.model import Diagnosis
 from envbuilder.diagnose.signatures import DATA, Hit, signatures
@@ -29,7 +29,7 @@ def _stages() -> list[dict[str, Any]]:
     return stages
 
 
-def _stage(entries: list[Entry], reading: Reading, end: int) -> tuple[dict[str, Any], str]:
+def _stage(entries: list[LogEntry], reading: Reading, end: int) -> tuple[dict[str, Any], str]:
     """How far the run had come at an entry, and the words that show it."""
     trained = max((position for position in reading.progress if position < end), default=-1)
     text = " ".join(entry.text for entry in entries[max(trained, 0) : end + 1])
@@ -75,7 +75,7 @@ def _quote(finding: Finding) -> list[str]:
     return quoted + [line for line in source if any(phrase in line for phrase in hit.signature.inside)]
 
 
-def _ranks(entries: list[Entry], entry: Entry) -> tuple[int, ...]:
+def _ranks(entries: list[LogEntry], entry: LogEntry) -> tuple[int, ...]:
     shape = entry.lines[0][:60].translate(_NO_DIGITS)[:40]
     same = (other for other in entries if other.lines[0][:60].translate(_NO_DIGITS)[:40] == shape)
     return tuple(sorted({other.rank for other in same if other.rank is not None}))

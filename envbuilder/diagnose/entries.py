@@ -76,14 +76,14 @@ class Frame:
 
 
 @dataclass(eq=False)
-class Entry:
+class LogEntry:
     lines: list[str]
     rank: int | None
     error: str | None = None  # an exception's class, without its module
     frames: list[Frame] = field(default_factory=list)
     warning: bool = False
     aside: Literal["ignored", "thread"] | None = None  # an exception that cannot have ended the process
-    follows: "Entry | None" = None  # the exception that was being handled
+    follows: "LogEntry | None" = None  # the exception that was being handled
     explicit: bool = False  # raised `from` that one
 
     @cached_property
@@ -95,16 +95,16 @@ class Entry:
 class _Stream:
     """The lines of one rank."""
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[LogEntry]) -> None:
         self._entries = entries
         self._frames: list[Frame] = []
         self._since_frame = 0
         self._listing = False  # frames are followed by numbered source lines, not by one
-        self._open: Entry | None = None  # the exception whose message may go on
-        self._raised: Entry | None = None
+        self._open: LogEntry | None = None  # the exception whose message may go on
+        self._raised: LogEntry | None = None
         self._link: str | None = None
         self._aside: Literal["ignored", "thread"] | None = None
-        self._crash: Entry | None = None  # the fault handler's report, until its first frame
+        self._crash: LogEntry | None = None  # the fault handler's report, until its first frame
         self._crashed_thread = False
 
     def feed(self, line: Line) -> None:
@@ -189,7 +189,7 @@ class _Stream:
     def _raise(self, header: re.Match[str], line: Line) -> None:
         name, rest = header["name"], header.string[header.end() :]
         worded = rest.startswith(":")
-        entry = Entry([name + rest if worded else name], line.rank, name.rpartition(".")[2], self._frames)
+        entry = LogEntry([name + rest if worded else name], line.rank, name.rpartition(".")[2], self._frames)
         at_exit = bool(self._frames) and self._frames[0].function.endswith(("__del__", "_autotune_table"))
         entry.aside = "ignored" if at_exit else self._aside
         if self._link and self._raised:
@@ -210,18 +210,18 @@ class _Stream:
         header = None if self._frames else _BARE_HEADER.search(text)
         if header and (not warning or warning.start() > header.start() or line.flattened):
             if before := text[: header.start()].strip():
-                self._entries.append(Entry([before], line.rank, warning=bool(_WARNING.search(before))))
+                self._entries.append(LogEntry([before], line.rank, warning=bool(_WARNING.search(before))))
             self._raise(header, line)
             return
-        self._entries.append(entry := Entry([text], line.rank, warning=bool(warning)))
+        self._entries.append(entry := LogEntry([text], line.rank, warning=bool(warning)))
         if text.startswith("Fatal Python error"):
             self._crash, self._crashed_thread = entry, False
         self._crashed_thread |= "Current thread" in text
 
 
-def parse(lines: Iterable[Line]) -> list[Entry]:
+def parse(lines: Iterable[Line]) -> list[LogEntry]:
     """Entries in the log's order. Each rank is read on its own, so ranks may interleave."""
-    entries: list[Entry] = []
+    entries: list[LogEntry] = []
     streams: defaultdict[int | None, _Stream] = defaultdict(lambda: _Stream(entries))
     for line in lines:
         streams[line.rank].feed(line)

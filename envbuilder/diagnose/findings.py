@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from envbuilder.diagnose.entries import Entry
+from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.frames import IMPORT_ERRORS, judge, library_frames, raiser
 from envbuilder.diagnose.signatures import Hit, Signature, search, signatures
 
@@ -58,7 +58,7 @@ class Standing(IntEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    entry: Entry
+    entry: LogEntry
     hit: Hit
     position: int  # the entry's index
     standing: Standing = Standing.CLUE
@@ -98,7 +98,7 @@ def _signal_hits(text: str) -> list[Hit]:
     return []
 
 
-def _applies(hit: Hit, entry: Entry) -> bool:
+def _applies(hit: Hit, entry: LogEntry) -> bool:
     signature, frame = hit.signature, raiser(entry)
     if signature.raised_in and not (frame and frame.package in signature.raised_in):
         return False
@@ -111,7 +111,7 @@ def _applies(hit: Hit, entry: Entry) -> bool:
     return not (own and signature.blame == "environment" and hit.start > len(entry.error or "") + 60)
 
 
-def _best(entry: Entry, hits: list[Hit]) -> Hit | None:
+def _best(entry: LogEntry, hits: list[Hit]) -> Hit | None:
     """The most specific signature of an entry, and the earliest of those."""
     hidden = [name for hit in hits for name in hit.signature.hides if not entry.frames]
     usable = [
@@ -205,7 +205,7 @@ def _doubted(finding: Finding, caught: bool) -> Standing | None:
     return Standing.PRINTED if finding.survived else None
 
 
-def _hit(entry: Entry, hits: list[Hit]) -> Hit | None:
+def _hit(entry: LogEntry, hits: list[Hit]) -> Hit | None:
     if best := _best(entry, hits):
         return best
     if any(hit.signature.role == "harmless" for hit in hits) and not entry.frames:
@@ -219,7 +219,7 @@ def _hit(entry: Entry, hits: list[Hit]) -> Hit | None:
 
 def _one_per_chain(findings: list[Finding]) -> list[Finding]:
     """Of exceptions that were raised while handling one another, keep the one that tells most."""
-    chains: dict[Entry, int] = {}
+    chains: dict[LogEntry, int] = {}
     kept: list[Finding] = []
     for finding in findings:
         index = chains.get(finding.entry.follows) if finding.entry.follows else None
@@ -262,14 +262,14 @@ def _after_a_crash(findings: list[Finding]) -> list[Finding]:
     return judged
 
 
-def _is_loading(entries: list[Entry], position: int) -> bool:
+def _is_loading(entries: list[LogEntry], position: int) -> bool:
     """Whether a line's counts are not of training steps. A progress bar's label is the entry before it."""
     text = entries[position].text
     label = entries[position - 1].text[-60:] if position and "%|" in text[:5] else ""
     return bool(_NOT_TRAINING.search(label + text[:200]))
 
 
-def read(entries: list[Entry]) -> Reading:
+def read(entries: list[LogEntry]) -> Reading:
     texts = list(dict.fromkeys(entry.text for entry in entries))
     hits = {text: found + _signal_hits(text) for text, found in zip(texts, search(texts), strict=True)}
     findings: list[Finding] = []

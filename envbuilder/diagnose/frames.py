@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from envbuilder.diagnose.entries import Entry, Frame
+from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.signatures import DATA, Hit, signatures
 from envbuilder.support.files import read_toml
 
@@ -96,25 +96,25 @@ def distribution(module: str) -> str | None:
     return module if module in _modules()["plain"] else renamed.get(module)
 
 
-def packages_used(entries: list[Entry]) -> set[str]:
+def packages_used(entries: list[LogEntry]) -> set[str]:
     """The distributions, beyond the stack, that tracebacks pass through."""
     packages = {frame.package for entry in entries for frame in entry.frames}
     return {name for package in packages if package and (name := distribution(package))}
 
 
-def library_frames(entry: Entry) -> list[Frame]:
+def library_frames(entry: LogEntry) -> list[Frame]:
     """The frames below the user's last one."""
     own = [index for index, frame in enumerate(entry.frames) if frame.package is None]
     return entry.frames[own[-1] + 1 :] if own else entry.frames
 
 
-def raiser(entry: Entry) -> Frame | None:
+def raiser(entry: LogEntry) -> Frame | None:
     """The last frame that is not the standard library's, or a module's hook for a missing attribute."""
     chosen = (f for f in reversed(entry.frames) if f.package != "python" and f.function != "__getattr__")
     return next(chosen, entry.frames[-1] if entry.frames else None)
 
 
-def _while_importing(entry: Entry) -> str | None:
+def _while_importing(entry: LogEntry) -> str | None:
     """The package whose module was being run by an import, with none of the user's code below."""
     below = library_frames(entry)
     above = entry.frames[len(entry.frames) - len(below) - 1 :] if len(below) < len(entry.frames) else below
@@ -125,11 +125,11 @@ def _while_importing(entry: Entry) -> str | None:
     return None
 
 
-def _missing(entry: Entry) -> re.Match[str] | None:
+def _missing(entry: LogEntry) -> re.Match[str] | None:
     return _NO_MODULE.search(entry.text) or _NO_NAME.search(entry.text) or _NO_ATTRIBUTE.search(entry.text)
 
 
-def _judge_import(entry: Entry, frame: Frame | None) -> tuple[str, str] | None:
+def _judge_import(entry: LogEntry, frame: Frame | None) -> tuple[str, str] | None:
     """The kind and the module, for an import or an attribute of a module that is not there."""
     found = _missing(entry)
     lazy = _LAZY_IMPORT.match(entry.text) and not entry.follows
@@ -161,7 +161,7 @@ def _judge_import(entry: Entry, frame: Frame | None) -> tuple[str, str] | None:
     return "unknown-import", module
 
 
-def _judge(entry: Entry, frame: Frame, values: dict[str, str]) -> str:
+def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
     last, error = entry.frames[-1], entry.error
     if error == "FileNotFoundError":
         program = _NO_PROGRAM.search(entry.text)
@@ -196,7 +196,7 @@ def _judge(entry: Entry, frame: Frame, values: dict[str, str]) -> str:
     return "library-error"
 
 
-def judge(entry: Entry) -> Hit:
+def judge(entry: LogEntry) -> Hit:
     """The environment is blamed only where installed packages fail with no help from the user's code."""
     frame = raiser(entry)
     lazy = _LAZY_IMPORT.match(entry.text)

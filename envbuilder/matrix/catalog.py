@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from envbuilder.matrix.data import Row, StacksFile, Tables
 from envbuilder.matrix.gpus import ascending
+from envbuilder.matrix.request import accepts, label
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Facts, Rules
 from envbuilder.matrix.stack import Stack
 from envbuilder.matrix.versions import build_tag, from_build_tag, key, minor
-from envbuilder.matrix.wishes import accepts, label
 from envbuilder.support.errors import BadInput
 
 SUFFIXES = {"deepspeed": "ds", "triton": "triton", "bitsandbytes": "bnb"}
@@ -128,17 +128,17 @@ class Catalog:
             )
         return self._models[base, python]
 
-    def choices(self, field: str, first: str, wish: str | None = None) -> list[str]:
-        """Known versions that meet the wish: `first`, those of other rows, then the rest from the newest."""
-        if (field, first, wish) not in self._orders:
+    def choices(self, field: str, first: str, spec: str | None = None) -> list[str]:
+        """Known versions that meet the spec: `first`, those of other rows, then the rest from the newest."""
+        if (field, first, spec) not in self._orders:
 
             def rank(version: str) -> tuple[bool, int]:
                 near = version == first or version in self._in_rows[field] or field == "python"
                 return not near, distance(version, first) if near else 0
 
-            versions = [v for v in self.known[field] if wish is None or accepts(field, wish, v)]
-            self._orders[field, first, wish] = sorted(versions, key=rank)
-        return self._orders[field, first, wish]
+            versions = [v for v in self.known[field] if spec is None or accepts(field, spec, v)]
+            self._orders[field, first, spec] = sorted(versions, key=rank)
+        return self._orders[field, first, spec]
 
     def pick(self, facts: dict[str, str], field: str, choices: Iterable[str]) -> None:
         """Set the field to the first choice that breaks no rule, or else to the one that breaks fewest."""
@@ -187,11 +187,11 @@ class Catalog:
 
         return ascending([target for target in targets if works(target)] or targets[:1])
 
-    def require_known(self, wishes: Mapping[str, str]) -> None:
-        for field, wish in wishes.items():
-            if field in self.known and not any(accepts(field, wish, v) for v in self.known[field]):
+    def require_known(self, asked: Mapping[str, str]) -> None:
+        for field, spec in asked.items():
+            if field in self.known and not any(accepts(field, spec, v) for v in self.known[field]):
                 known = ", ".join(reversed(self.known[field]))
-                raise BadInput(f"Unknown version of {label(field)}: {wish}.", hint=f"Known: {known}.")
+                raise BadInput(f"Unknown version of {label(field)}: {spec}.", hint=f"Known: {known}.")
 
     def is_id(self, text: str) -> bool:
         return _ID.fullmatch(text.strip().lower()) is not None

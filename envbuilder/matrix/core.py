@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from envbuilder.matrix import data, results, wishes
+from envbuilder.matrix import data, results
 from envbuilder.matrix.catalog import SUFFIXES, Catalog, facts_of
-from envbuilder.matrix.entries import Entries, Entry
 from envbuilder.matrix.gpus import GpuNames, ascending, serves
+from envbuilder.matrix.request import accepts, label, parse_driver, requested
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Problem, Rules, holds
 from envbuilder.matrix.search import Machine, Search, clashes
 from envbuilder.matrix.stack import Gpu, Hardware, Request, Specs, Stack, TorchSource
-from envbuilder.matrix.verdict import Verdict, fits_a_command, make_command
+from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Verdict, fits_a_command, make_command
 from envbuilder.matrix.versions import is_spans, within
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.paths import matrices_dir
@@ -51,13 +51,13 @@ class Matrix:
     def rows(self) -> tuple[Stack, ...]:
         return self.catalog.rows
 
-    def entries(self) -> Entries:
+    def entries(self) -> MatrixRows:
         """The rows with their extras, and every combination of a team's file that the rules refused."""
-        return Entries(rows=tuple(Entry(id=row.id, stack=row) for row in self.rows()))
+        return MatrixRows(rows=tuple(MatrixRow(id=row.id, stack=row) for row in self.rows()))
 
-    def matching(self, request: Request) -> list[Entry]:
+    def matching(self, request: Request) -> list[MatrixRow]:
         """The rows that have the request's versions, and can be made for its GPUs and driver."""
-        wanted, machine = wishes.wishes(request), self._machine(request, Hardware())
+        wanted, machine = requested(request), self._machine(request, Hardware())
         self.catalog.require_known(wanted)
         return [
             entry
@@ -69,7 +69,7 @@ class Matrix:
 
     def with_team_file(self, path: Path, torch_source: TorchSource | None = None) -> "Matrix":
         """The same rules over a team's rows. `torch_source` holds wherever the file names none."""
-        from envbuilder.matrix.team_matrix import TeamMatrix
+        from envbuilder.project.team import TeamMatrix
 
         return TeamMatrix(self, path, torch_source)
 
@@ -106,20 +106,20 @@ class Matrix:
         return ascending(self.parse_gpu(name).capability for name in names)
 
     def _machine(self, request: Request, host: Hardware) -> Machine:
-        driver = wishes.driver(request.driver) if request.driver is not None else ""
+        driver = parse_driver(request.driver) if request.driver is not None else ""
         if request.gpus:
             return Machine(self.capabilities(request), driver, named=True)
         return Machine(ascending(gpu.capability for gpu in host.gpus), driver or host.driver or "")
 
     def _search(self, request: Request, host: Hardware) -> Search:
-        wanted = wishes.wishes(request)
+        wanted = requested(request)
         self.catalog.require_known(wanted)
         if request.id is not None:
             stack = self.stack(request.id)
-            for field, wish in wanted.items():
-                if not wishes.accepts(field, wish, getattr(stack, field)):
+            for field, spec in wanted.items():
+                if not accepts(field, spec, getattr(stack, field)):
                     raise Refused(
-                        f"{stack.id} has {wishes.label(field)} {getattr(stack, field)}, not {wish}.",
+                        f"{stack.id} has {label(field)} {getattr(stack, field)}, not {spec}.",
                         hint="Leave out one of the two.",
                     )
             wanted = {field: f"=={getattr(stack, field)}" for field in ("torch", "cuda", "python", *SUFFIXES)}
@@ -149,7 +149,7 @@ class Matrix:
         """The first choice and, if that needs PyTorch's index, the one from PyPI."""
         working = search.working()
         first = next(working, None)
-        if first is None or first.torch_source == "pypi" or "torch_source" in search.wishes:
+        if first is None or first.torch_source == "pypi" or "torch_source" in search.asked:
             return first, None
         return first, next((stack for stack in working if stack.torch_source == "pypi"), None)
 
@@ -240,7 +240,7 @@ class Matrix:
 
 
 def _has(stack: Stack, wanted: Mapping[str, str]) -> bool:
-    return all(wishes.accepts(field, wish, getattr(stack, field)) for field, wish in wanted.items())
+    return all(accepts(field, spec, getattr(stack, field)) for field, spec in wanted.items())
 
 
 _load = functools.cache(Matrix)
@@ -258,6 +258,6 @@ def satisfies(stack: Stack, request: Request) -> bool:
     """Whether an existing lock or image answers the versions, id, source and GPUs, extras aside."""
     if request.id is not None and request.id.strip().lower() != stack.id:
         return False
-    if not _has(stack, wishes.wishes(request)):
+    if not _has(stack, requested(request)):
         return False
     return not request.gpus or all(serves(stack.gpus, gpu) for gpu in load_matrix().capabilities(request))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from envbuilder.matrix.catalog import SUFFIXES, Base, Catalog, base_of, distance, facts_of
 from envbuilder.matrix.gpus import ascending, serves
+from envbuilder.matrix.request import accepts, overlap, specified
 from envbuilder.matrix.rules import Facts, Problem, Rules
 from envbuilder.matrix.stack import Extras, Stack
 from envbuilder.matrix.versions import key
-from envbuilder.matrix.wishes import accepts, overlap, pins
 
-# What it costs to give up each wish. A site that chose a source may have no other.
+# What it costs to give up each part of a request. A site that chose a source may have no other.
 _COSTS = {
     "bitsandbytes": 2,
     "triton": 2,
@@ -48,7 +48,7 @@ class Machine:
 
 def clashes(rules: Rules, facts: Facts, extras: Extras) -> dict[str, Problem]:
     """The user's own pins that the stack rules out, by package."""
-    wanted = pins(extras)
+    wanted = specified(extras)
     return {
         limit.package: limit.why.model_copy(update={"message": f"{limit.why.message} You ask for {pin}."})
         for limit in (rules.limits(facts) if wanted else ())
@@ -68,27 +68,27 @@ def _tier(base: Base) -> int:
 @functools.cache
 def _pairings(
     catalog: Catalog,
-    torch_wish: str | None,
-    build_wish: str | None,
-    source_wish: str | None,
-    cuda_wish: str | None,
+    torch_spec: str | None,
+    build_spec: str | None,
+    source_spec: str | None,
+    cuda_spec: str | None,
 ) -> tuple[list[Base], list[tuple[Base, Stack]]]:
-    """Every pairing of torch and toolkit that meets these wishes, newest torch first, and the rows among them."""
+    """Every pairing of torch and toolkit that meets these specs, newest torch first, and the rows among them."""
 
-    def wanted(field: str, wish: str | None) -> list[str]:
-        return [version for version in catalog.known[field] if wish is None or accepts(field, wish, version)]
+    def wanted(field: str, spec: str | None) -> list[str]:
+        return [version for version in catalog.known[field] if spec is None or accepts(field, spec, version)]
 
     bases = []
-    toolkits = wanted("cuda", cuda_wish)[::-1]
-    for torch in wanted("torch", torch_wish):
+    toolkits = wanted("cuda", cuda_spec)[::-1]
+    for torch in wanted("torch", torch_spec):
         pypi = catalog.pypi_build.get(torch)
-        only = build_wish or (pypi if source_wish == "pypi" else None)
+        only = build_spec or (pypi if source_spec == "pypi" else None)
         for build in [only] if only else sorted(catalog.builds[torch], key=key, reverse=True):
-            source = source_wish or ("pypi" if build == pypi else "pytorch")
+            source = source_spec or ("pypi" if build == pypi else "pytorch")
             bases += [Base(torch, build, source, cuda) for cuda in toolkits]
-    if not build_wish and not source_wish:  # the index is for the very toolkit only
+    if not build_spec and not source_spec:  # the index is for the very toolkit only
         bases = [base for base in bases if base.torch_source == "pypi" or _tier(base) == 1] or bases
-    if not cuda_wish:
+    if not cuda_spec:
         bases = [base for base in bases if _tier(base) < 4] or bases
     rows = [(Base(row.torch, row.torch_cuda, row.torch_source, row.cuda), row) for row in catalog.rows]
     return bases, [(base, row) for base, row in rows if base in bases]
@@ -97,23 +97,23 @@ def _pairings(
 @dataclass(frozen=True)
 class Search:
     catalog: Catalog
-    wishes: Mapping[str, str]
+    asked: Mapping[str, str]
     machine: Machine
     extras: Extras
     failed: Callable[[str], bool]  # whether a row's only results are failures
 
     def _wants(self, field: str, version: str) -> bool:
-        return field not in self.wishes or accepts(field, self.wishes[field], version)
+        return field not in self.asked or accepts(field, self.asked[field], version)
 
     def _bases(self) -> list[Base]:
         """The pairings that the request allows, best first. Within a tier, one with a fitting row leads."""
-        wishes = self.wishes
-        bases, rows = _pairings(self.catalog, *(wishes.get(field) for field in Base._fields))
+        asked = self.asked
+        bases, rows = _pairings(self.catalog, *(asked.get(field) for field in Base._fields))
         fitting = {
             base
             for base, row in rows
-            if all(accepts(field, wish, getattr(row, field)) for field, wish in wishes.items())
-            and ("torch" in wishes or not self.failed(row.id))
+            if all(accepts(field, spec, getattr(row, field)) for field, spec in asked.items())
+            and ("torch" in asked or not self.failed(row.id))
         }
         return sorted(bases, key=lambda base: (_tier(base), base not in fitting))
 
@@ -130,17 +130,17 @@ class Search:
         }
 
     def _complete(self, base: Base, *, yielding: bool = False) -> Stack:
-        """Choose what the base leaves open. When `yielding`, a wish that cannot work is given up."""
+        """Choose what the base leaves open. When `yielding`, a spec that cannot work is given up."""
         catalog, facts = self.catalog, self._start(base)
 
         def choices(field: str, first: str) -> list[str]:
-            wanted = catalog.choices(field, first, self.wishes.get(field))
+            wanted = catalog.choices(field, first, self.asked.get(field))
             if not yielding:
                 return wanted
             return wanted + catalog.choices(field, wanted[0] if field == "python" else first)
 
         for field in SUFFIXES:  # an exact pin has a say in the choice of Python
-            if not yielding and field in self.wishes and len(only := choices(field, "0")) == 1:
+            if not yielding and field in self.asked and len(only := choices(field, "0")) == 1:
                 facts[field] = only[0]
         catalog.pick(facts, "python", choices("python", catalog.model(base)["python"]))
         defaults = catalog.defaults(base, facts["python"])
@@ -167,17 +167,17 @@ class Search:
         """When nothing works: the stack that the request most plainly means."""
         bases = self._bases()
         exact = [base for base in bases if _tier(base) < 2]
-        if "torch" in self.wishes:
+        if "torch" in self.asked:
             return self._complete(bases[0])
         return self._complete(min(exact or bases, key=lambda base: len(self._judge(self._start(base)))))
 
     def _cost(self, facts: Facts) -> int:
         lost = sum(
-            _COSTS[field] for field in self.wishes if facts[field] and not self._wants(field, facts[field])
+            _COSTS[field] for field in self.asked if facts[field] and not self._wants(field, facts[field])
         )
         return lost + _COST_OF_AN_EXTRA * len(clashes(self.catalog.rules, facts, self.extras))
 
-    def nearest(self, asked: Stack) -> Stack | None:
+    def nearest(self, meant: Stack) -> Stack | None:
         """The working stack that gives up least of the request. The GPUs and driver always stay."""
         catalog = self.catalog
         rows = {base_of(facts_of(row)) for row in catalog.rows if not self.failed(row.id)}
@@ -185,13 +185,13 @@ class Search:
         for torch, builds in catalog.builds.items():
             for build in builds:
                 source = "pypi" if build == catalog.pypi_build.get(torch) else "pytorch"
-                sources = {source, "pytorch"} if self.wishes.get("torch_source") == "pytorch" else {source}
-                toolkits = {build, asked.cuda}.intersection(catalog.known["cuda"])
+                sources = {source, "pytorch"} if self.asked.get("torch_source") == "pytorch" else {source}
+                toolkits = {build, meant.cuda}.intersection(catalog.known["cuda"])
                 bases.update(Base(torch, build, source, cuda) for cuda in toolkits for source in sources)
 
         def rank(base: Base) -> tuple[object, ...]:
-            away = distance(base.torch, asked.torch) // 100 if "torch" in self.wishes else 0
-            toolkit = distance(base.cuda, asked.cuda) if "cuda" in self.wishes else 0
+            away = distance(base.torch, meant.torch) // 100 if "torch" in self.asked else 0
+            toolkit = distance(base.cuda, meant.cuda) if "cuda" in self.asked else 0
             newest = [-part for part in key(base.torch)]
             return base not in rows, base.torch_source != "pypi", away, toolkit, _tier(base), newest, base
 

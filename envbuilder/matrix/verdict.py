@@ -1,16 +1,36 @@
-"""The answer to a request, and how it reads."""
+"""What the matrix returns: its rows, and the verdict on a request."""
 
 import shlex
 from collections.abc import Collection
 
+from envbuilder.matrix.request import specified
 from envbuilder.matrix.rules import Problem
 from envbuilder.matrix.stack import Extras, Request, Stack
 from envbuilder.matrix.versions import build_tag
-from envbuilder.matrix.wishes import pins
 from envbuilder.support.errors import Refused
 from envbuilder.support.record import Record
 
 _MOST_EXTRAS_IN_A_COMMAND = 8
+
+
+class MatrixRow(Record):
+    id: str  # the stack's id; a team's row adds its GPUs and the name of its extras
+    stack: Stack
+    extras: Extras = Extras()
+
+
+class Refusal(Record):
+    combination: dict[str, str]  # as the team's file has it
+    problems: tuple[Problem, ...]
+
+    def __str__(self) -> str:
+        asked = ", ".join(f"{name} {value}" for name, value in self.combination.items())
+        return f"{asked}: {' '.join(problem.message for problem in self.problems)}"
+
+
+class MatrixRows(Record):
+    rows: tuple[MatrixRow, ...]
+    refused: tuple[Refusal, ...] = ()
 
 
 class Verdict(Record):
@@ -59,7 +79,7 @@ def make_command(stack: Stack, request: Request, *, named_gpus: bool, unpinned: 
     if request.driver:
         words += ["--driver", request.driver.strip()]
     extras = request.extras if fits_a_command(request.extras) else Extras()
-    loose = {str(pin): name for name in unpinned for pin in pins(extras).get(name, ())}
+    loose = {str(pin): name for name in unpinned for pin in specified(extras).get(name, ())}
     for wheel in extras.wheels:
         words += ["--with", loose.get(wheel, wheel)]
     return shlex.join(words)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from envbuilder.matrix.yaml_file import read_yaml
 from envbuilder.project import requirements_txt
-from envbuilder.project.model import COMPANIONS, FROM_CONDA, Pin, Project
+from envbuilder.project.model import COMPANIONS, FROM_CONDA, Project, StackSpec
+from envbuilder.project.yaml_file import read_yaml
 from envbuilder.support.errors import BadInput
 
 _SPEC = re.compile(
@@ -74,8 +74,10 @@ def _dependency(project: Project, text: str, origin: str) -> bool:
     if name in ("cpuonly", "pytorch-cpu"):
         raise BadInput(f"{origin} asks for {name}, and envbuilder makes CUDA environments.")
     if name == "python" or name in _NAMES_THE_CUDA:
-        if wish := _pep440(version):
-            project.pins.append(Pin("python" if name == "python" else "cuda", wish, f"{origin} ({name})"))
+        if wanted := _pep440(version):
+            project.specs.append(
+                StackSpec("python" if name == "python" else "cuda", wanted, f"{origin} ({name})")
+            )
     elif name in _AS_WHEELS or name in FROM_CONDA or name in _RENAMED.values():
         try:
             project.add(Requirement(name + _pep440(version)), origin)

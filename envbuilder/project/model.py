@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from envbuilder.matrix import wishes
 from envbuilder.matrix.catalog import Catalog
+from envbuilder.matrix.request import FIELDS, accepts, label, split_build
 from envbuilder.matrix.stack import Extras, Request
 from envbuilder.matrix.versions import from_build_tag
 from envbuilder.support.errors import BadInput, Refused
@@ -37,17 +37,19 @@ _LINUX = {
 }
 
 
-class Pin(NamedTuple):
+class StackSpec(NamedTuple):
     field: str
-    wish: str
+    text: str
     origin: str  # "requirements.txt:3", "--with"
     marker: Marker | None = None
 
 
 @dataclass
 class Project:
-    pins: list[Pin] = field(default_factory=list)
-    builds: list[Pin] = field(default_factory=list)  # CUDA versions that hold unless something names one
+    specs: list[StackSpec] = field(default_factory=list)
+    builds: list[StackSpec] = field(
+        default_factory=list
+    )  # CUDA versions that hold unless something names one
     wheels: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     conda: list[str] = field(default_factory=list)
@@ -62,7 +64,7 @@ class Project:
             if not any(_applies(requirement.marker, python, origin) for python in pythons):
                 return
         if name in STACK:
-            self._pin(name, requirement, origin)
+            self._add_stack_spec(name, requirement, origin)
             return
         if name in COMPANIONS:
             for local in re.findall(r"\+([\w.]+)", str(requirement.specifier)):
@@ -75,8 +77,8 @@ class Project:
             return
         (self.constraints if constraint else self.wheels).append(str(requirement))
 
-    def _pin(self, name: str, requirement: Requirement, origin: str) -> None:
-        wish = str(requirement.specifier)
+    def _add_stack_spec(self, name: str, requirement: Requirement, origin: str) -> None:
+        spec = str(requirement.specifier)
         if requirement.url:
             file = unquote(urlsplit(requirement.url).path.rpartition("/")[2])
             official = re.fullmatch(r"torch-([\d.]+\+cu\d+)-.*\.whl", file)
@@ -85,13 +87,13 @@ class Project:
                     f"{origin} takes {name} from a URL, and the stack brings its own {name}.",
                     hint=f"Name a release instead: {name}==VERSION.",
                 )
-            wish = f"=={official[1]}"
+            spec = f"=={official[1]}"
         if requirement.extras:
             self.notes.append(
                 f"{origin}: the extras of {name} are left out. Name the packages that you need."
             )
-        if wish:
-            self.pins.append(Pin(STACK[name], wish, origin, requirement.marker))
+        if spec:
+            self.specs.append(StackSpec(STACK[name], spec, origin, requirement.marker))
 
     def built_for(self, tag: str, origin: str) -> None:
         cuda = from_build_tag(tag)
@@ -99,19 +101,19 @@ class Project:
             raise BadInput(
                 f"{origin} asks for PyTorch's {tag} build, and envbuilder makes released CUDA builds only."
             )
-        self.builds.append(Pin("cuda", cuda, origin))
+        self.builds.append(StackSpec("cuda", cuda, origin))
 
-    def _binding(self, request: Request, catalog: Catalog) -> list[Pin]:
-        """The request's own pins, and ours whose markers hold."""
-        pins = [
-            Pin(name, wish, f"--{name}")
-            for name in wishes.FIELDS
-            if (wish := getattr(request, name)) is not None
+    def _binding(self, request: Request, catalog: Catalog) -> list[StackSpec]:
+        """The request's own specs, and ours whose markers hold."""
+        specs = [
+            StackSpec(name, spec, f"--{name}")
+            for name in FIELDS
+            if (spec := getattr(request, name)) is not None
         ]
-        asked = [pin.wish for pin in (*pins, *self.pins) if pin.field == "python"]
+        asked = [pin.text for pin in (*specs, *self.specs) if pin.field == "python"]
         if request.id and catalog.is_id(request.id):
             asked.append(catalog.from_id(request.id).python)
-        for pin in self.pins:
+        for pin in self.specs:
             answers = (
                 {_applies(pin.marker, python, pin.origin) for python in _pythons(asked, catalog)}
                 if pin.marker
@@ -122,19 +124,19 @@ class Project:
                     f"{pin.origin} pins {pin.field} for some Pythons only.", hint="Say which with --python."
                 )
             if answers == {True}:
-                pins.append(pin)
-        if not request.id and not any(pin.field == "cuda" or "+" in pin.wish for pin in pins):
-            pins += self.builds
-        return pins
+                specs.append(pin)
+        if not request.id and not any(pin.field == "cuda" or "+" in pin.text for pin in specs):
+            specs += self.builds
+        return specs
 
     def apply(self, request: Request, catalog: Catalog) -> Request:
         """The request, narrowed by these pins and with these extras added."""
-        pins = self._binding(request, catalog) if self.pins or self.builds else []
+        specs = self._binding(request, catalog) if self.specs or self.builds else []
         update: dict[str, object] = {}
-        for name in wishes.FIELDS:
-            if same := list({pin.wish: pin for pin in pins if pin.field == name}.values()):
+        for name in FIELDS:
+            if same := list({pin.text: pin for pin in specs if pin.field == name}.values()):
                 _require_agreement(same, catalog.known)
-                update[name] = ",".join(pin.wish for pin in same)
+                update[name] = ",".join(pin.text for pin in same)
         update["extras"] = Extras(
             **{kind: tuple(dict.fromkeys((*had, *getattr(self, kind)))) for kind, had in request.extras}
         )
@@ -143,7 +145,7 @@ class Project:
 
 def _pythons(asked: Sequence[str], catalog: Catalog) -> list[str]:
     """The Pythons that the stack may well turn out to have."""
-    allowed = [v for v in catalog.known["python"] if all(wishes.accepts("python", wish, v) for wish in asked)]
+    allowed = [v for v in catalog.known["python"] if all(accepts("python", spec, v) for spec in asked)]
     return [python for python in allowed if any(row.python == python for row in catalog.rows)] or allowed
 
 
@@ -154,29 +156,28 @@ def _applies(marker: Marker, python: str, origin: str) -> bool:
         raise BadInput(f"{origin} has a marker that cannot be evaluated: {error}") from None
 
 
-def _require_agreement(pins: Sequence[Pin], known: Mapping[str, Sequence[str]]) -> None:
-    name = pins[0].field
-    label = wishes.label(name)
+def _require_agreement(specs: Sequence[StackSpec], known: Mapping[str, Sequence[str]]) -> None:
+    name = specs[0].field
     allowed = {}
-    for pin in pins:
+    for pin in specs:
         try:
-            wish, build = wishes.split_build(pin.wish) if name == "torch" else (pin.wish, None)
-            allowed[pin.wish] = {v for v in known[name] if wishes.accepts(name, wish, v)}, build
+            spec, build = split_build(pin.text) if name == "torch" else (pin.text, None)
+            allowed[pin.text] = {v for v in known[name] if accepts(name, spec, v)}, build
         except BadInput as error:
             raise BadInput(f"{pin.origin}: {error.message}", hint=error.hint) from None
-        if not allowed[pin.wish][0]:
+        if not allowed[pin.text][0]:
             versions = ", ".join(reversed(known[name]))
             raise BadInput(
-                f"{pin.origin}: unknown version of {label}: {pin.wish}.", hint=f"Known: {versions}."
+                f"{pin.origin}: unknown version of {label(name)}: {pin.text}.", hint=f"Known: {versions}."
             )
 
-    def agree(some: Sequence[Pin]) -> bool:
-        versions, builds = zip(*(allowed[pin.wish] for pin in some), strict=True)
+    def agree(some: Sequence[StackSpec]) -> bool:
+        versions, builds = zip(*(allowed[pin.text] for pin in some), strict=True)
         return bool(set.intersection(*versions)) and len(set(builds) - {None}) < 2
 
-    if not agree(pins):
-        sides = next((pair for pair in itertools.combinations(pins, 2) if not agree(pair)), pins)
+    if not agree(specs):
+        sides = next((pair for pair in itertools.combinations(specs, 2) if not agree(pair)), specs)
         raise Refused(
-            f"No {label} is both " + " and ".join(f"{pin.wish} ({pin.origin})" for pin in sides) + ".",
+            f"No {label(name)} is both " + " and ".join(f"{pin.text} ({pin.origin})" for pin in sides) + ".",
             hint="Change or leave out one of them.",
         )

@@ -12,7 +12,8 @@ from envbuilder import host
 from envbuilder.certificate.levels import EARNED
 from envbuilder.certificate.model import Certificate, meets, parse_certificate
 from envbuilder.lock.recipe import load_recipe
-from envbuilder.matrix import Hardware, Matrix, Request, Stack, satisfies, wishes
+from envbuilder.matrix import Hardware, Matrix, Request, Stack, satisfies
+from envbuilder.matrix.request import parse_driver
 from envbuilder.matrix.versions import key
 from envbuilder.publish.registry import CERTIFICATE, Manifest, Registry
 from envbuilder.publish.signing import Cosign
@@ -48,7 +49,7 @@ class Wanted:
         named = tuple(map(self.matrix.parse_gpu, self.matrix.capabilities(self.request)))
         driver = None if named else self.hardware.driver
         if self.request.driver is not None:
-            driver = wishes.driver(self.request.driver)
+            driver = parse_driver(self.request.driver)
         return Hardware(gpus=named or self.hardware.gpus, driver=driver)
 
     def lacks(self, offer: Offer) -> str | None:

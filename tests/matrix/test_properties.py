@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 
 from envbuilder.matrix import Gpu, Hardware, Matrix, Request, satisfies, serves
 from envbuilder.matrix.catalog import facts_of
-from envbuilder.matrix.wishes import FIELDS, overlap
+from envbuilder.matrix.request import FIELDS, overlap
 from envbuilder.project.reading import read_project
 from envbuilder.support.errors import EnvbuilderError
 
@@ -20,7 +20,7 @@ DRIVERS = st.sampled_from(["470.82.01", "525.60.13", "550.54.15", "570.124.06", 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
-def wish(field):
+def spec(field):
     versions = st.sampled_from(KNOWN[field])
     return versions | versions.map(">={}".format) | versions.map(lambda v: ".".join(v.split(".")[:2]))
 
@@ -28,7 +28,7 @@ def wish(field):
 @st.composite
 def requests(draw):
     choices = {
-        **{field: wish(field) for field in FIELDS},
+        **{field: spec(field) for field in FIELDS},
         "torch_source": st.sampled_from(["pypi", "pytorch"]),
         "gpus": st.lists(CAPABILITIES, min_size=1, max_size=2),
         "driver": DRIVERS,

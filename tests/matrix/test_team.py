@@ -2,6 +2,7 @@ import pytest
 
 from envbuilder.cli.stack_flags import StackFlags
 from envbuilder.matrix import Hardware, Request
+from envbuilder.project.team import TeamMatrix
 from envbuilder.support.errors import BadInput
 
 TEAM = """\
@@ -27,7 +28,7 @@ def path(tmp_path):
 
 
 def test_every_combination_is_a_row_or_refused_or_excluded(matrix, path):
-    entries = matrix.with_team_file(path).entries()
+    entries = TeamMatrix(matrix, path).entries()
     assert [entry.id for entry in entries.rows] == [
         "torch2.1.2-cu121-cuda12.1-py3.10-sm80-nlp",
         "torch2.10.0-cu128-cuda12.8-py3.12-sm80-nlp",
@@ -40,12 +41,12 @@ def test_every_combination_is_a_row_or_refused_or_excluded(matrix, path):
         "extras-pin",
     ]
     assert str(entries.refused[1]).startswith("torch 2.1, python 3.12, gpu a100, extras nlp: torch 2.1.2 has")
-    assert matrix.with_team_file(path, "pypi").entries().rows[-1].stack.torch_cuda == "12.1"
+    assert TeamMatrix(matrix, path, "pypi").entries().rows[-1].stack.torch_cuda == "12.1"
 
 
 def test_a_rows_id_gives_its_stack_and_extras_whatever_the_environment(matrix, path, monkeypatch):
     monkeypatch.setenv("ENVBUILDER_TORCH_SOURCE", "pypi")
-    team = matrix.with_team_file(path)
+    team = TeamMatrix(matrix, path)
     for entry in team.entries().rows:
         flags = StackFlags(matrix_file=path, id=entry.id)
         assert flags.request().extras == entry.extras
@@ -55,7 +56,7 @@ def test_a_rows_id_gives_its_stack_and_extras_whatever_the_environment(matrix, p
 
 def test_a_plain_list_of_extras_goes_to_every_row(matrix, path):
     path.write_text("axes: {torch: [2.6, 2.6.0]}\nextras: [peft]")
-    (entry,) = matrix.with_team_file(path).entries().rows
+    (entry,) = TeamMatrix(matrix, path).entries().rows
     assert entry.id == entry.stack.id
     assert StackFlags(matrix_file=path, id=entry.id).request().extras.wheels == ("peft",)
 
@@ -81,4 +82,4 @@ def test_a_plain_list_of_extras_goes_to_every_row(matrix, path):
 def test_mistakes(matrix, path, text, said):
     path.write_text(text)
     with pytest.raises(BadInput, match=said):
-        matrix.with_team_file(path)
+        TeamMatrix(matrix, path)

@@ -69,7 +69,7 @@ def accepts(field: str, text: str, version: str) -> bool:
     return f"{version}.99" in wanted and f">{version}" not in map(str, wanted)
 
 
-def wishes(request: Request) -> dict[str, str]:
+def requested(request: Request) -> dict[str, str]:
     """The request's text for each field of a Stack that it names."""
     found = {
         field: text for field in (*FIELDS, "torch_source") if (text := getattr(request, field)) is not None
@@ -81,7 +81,7 @@ def wishes(request: Request) -> dict[str, str]:
     return found
 
 
-def driver(text: str) -> str:
+def parse_driver(text: str) -> str:
     match = re.fullmatch(r"r?(\d{3,4}(?:\.\d{1,4}){0,2})", text.strip().lower())
     if not match:
         raise BadInput(
@@ -92,7 +92,7 @@ def driver(text: str) -> str:
 
 
 @functools.cache
-def pins(extras: Extras) -> dict[str, list["Requirement"]]:
+def specified(extras: Extras) -> dict[str, list["Requirement"]]:
     """The user's requirements that limit a version, by package."""
     if not extras.wheels and not extras.constraints:
         return {}  # without these imports, which a plain `check` would feel
