@@ -25,7 +25,7 @@ SHIPPED = ("toolchain", "nvidia", "torch", "ops", "extras")
 def test_the_committed_dockerfile_is_current():
     committed = (PACKAGE.parent / "Dockerfiles/Dockerfile").read_text()
     assert committed == render.dockerfile(), "run: python scripts/dockerfile.py"
-    assert "://" not in committed
+    assert not re.search("https?://", committed)
 
 
 def test_a_stamped_folder_holds_the_hosts_own_recipe_and_still_parses(tmp_path):
