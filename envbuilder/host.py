@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from envbuilder.inside.arch import MACHINE, PLATFORM
 from envbuilder.support import process
 
 if TYPE_CHECKING:
-    from envbuilder.matrix.stack import Hardware
+    from envbuilder.certificate.model import Machine
+    from envbuilder.support.stack import Hardware
 
 ROOT = Path("/")
 _SMI_SECONDS = 30  # without persistence mode, a node with eight GPUs takes a while to answer
@@ -108,7 +110,7 @@ def _visible_devices() -> list[_Device]:
 
 def hardware() -> "Hardware":
     """The GPUs that this process may use, their driver, and glibc."""
-    from envbuilder.matrix.stack import Gpu, Hardware
+    from envbuilder.support.stack import Gpu, Hardware
 
     devices = _visible_devices()
     glibc = None
@@ -119,6 +121,19 @@ def hardware() -> "Hardware":
         driver=(devices[0].driver or None) if devices else None,
         glibc=glibc,
     )
+
+
+def describe(found: "Hardware") -> "Machine":
+    """This machine as a certificate records it, given its `hardware()`."""
+    from envbuilder.certificate.model import Machine
+
+    present = bool(found.gpus) or gpu_present()
+    return Machine(**dict(found), gpu_present=present, cpu=cpu_name(), kernel=platform.release())
+
+
+def conda_platform() -> str:
+    system, machine = platform.system().lower(), platform.machine()
+    return PLATFORM if (system, machine) == ("linux", MACHINE) else f"{system}-{machine}"
 
 
 def _opens(device: Path) -> bool:

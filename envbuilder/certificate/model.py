@@ -6,20 +6,20 @@ import platform
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import ConfigDict, Field, JsonValue, ValidationError
 
 from envbuilder import host as this_host
 from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS, Level, mandatory
 from envbuilder.certificate.levels import meets as meets
-from envbuilder.lock.model import Lock
-from envbuilder.matrix.stack import Gpu, Hardware, Stack
+from envbuilder.inside.arch import PLATFORM
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
 from envbuilder.support.record import Record, first_problem
+from envbuilder.support.stack import Gpu, Hardware, Stack
 
-SCHEMA = 1
+SCHEMA: Final = 2
 SCHEMA_FILE = Path(__file__).with_name("certificate.schema.json")
 SIZE_LIMIT = 4 * MEBIBYTE
 
@@ -59,7 +59,7 @@ class Certificate(Record):
 
     model_config = ConfigDict(populate_by_name=True)
 
-    schema_version: Literal[1] = Field(alias="schema")
+    schema_version: Literal[1, 2] = Field(alias="schema")
     level: Level
     check_set: int
     scope: Scope
@@ -69,6 +69,7 @@ class Certificate(Record):
     date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$")]
     seconds: Seconds
     envbuilder: str
+    platform: str = PLATFORM  # the only one that schema 1 knew
     host: Machine
     tested_gpus: tuple[Gpu, ...]  # the ones that torch ran the checks on
     targets: tuple[str, ...]  # the compute capabilities that machine code was demanded for
@@ -77,7 +78,9 @@ class Certificate(Record):
     checks: tuple[Check, ...]
 
     def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True, indent=2) + "\n"
+        """One of an earlier schema gains no field."""
+        earlier = self.schema_version < SCHEMA
+        return self.model_dump_json(by_alias=True, indent=2, exclude_unset=earlier) + "\n"
 
     @property
     def failures(self) -> tuple[Check, ...]:
@@ -86,7 +89,7 @@ class Certificate(Record):
 
 def shortfalls(certificate: Certificate) -> list[str]:
     """What keeps a full run from a level, besides the checks that did not pass."""
-    host, subject = certificate.host, certificate.subject
+    host, subject, stack = certificate.host, certificate.subject, certificate.stack
     gpu = host.gpu_present or bool(host.gpus)
     capabilities = [tested.capability for tested in certificate.tested_gpus]
     if not all(re.fullmatch(r"[0-9]{1,3}\.[0-9]", capability) for capability in capabilities):
@@ -108,7 +111,8 @@ def shortfalls(certificate: Certificate) -> list[str]:
         "no GPU target is named": not certificate.targets,
         "the environment has no lock digest": subject.kind == "environment" and not locked,
         "an interpreter cannot have a lock digest": subject.kind == "interpreter" and locked,
-        "a stack and a lock digest go together": locked != (certificate.stack is not None),
+        "a stack and a lock digest go together": locked != (stack is not None),
+        "the stack is for another platform": bool(stack and stack.platform != certificate.platform),
         "an image and an image digest go together": (subject.kind == "image") != bool(subject.image_digest),
     }
     return [problem for problem, found in problems.items() if found]
@@ -185,7 +189,7 @@ def script_digest(script: Path) -> str:
 
 def is_current(
     certificate: Certificate,
-    lock: Lock,
+    lock: Any,
     host: Hardware,
     scripts: Sequence[Path] = (),
     image_digest: str | None = None,

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from envbuilder import __version__, host
+from envbuilder.certificate.evidence import grade
 from envbuilder.certificate.levels import CHECK_SET
-from envbuilder.certificate.model import Certificate, Check, Machine, describe, grade
+from envbuilder.certificate.model import SCHEMA, Certificate, Check, Machine
 from envbuilder.certify import plan
 from envbuilder.certify.checks import Job
 from envbuilder.certify.privacy import Anonymiser
@@ -47,7 +48,7 @@ def certify(
 ) -> Certificate:
     """A failed check is a result, not an error. With `quick` or `only`, no level is earned."""
     started = time.monotonic()
-    machine, lock = describe(host.hardware()), target.lock
+    machine, lock = host.describe(host.hardware()), target.lock
     jobs = plan.choose(
         gpu=machine.gpu_present,
         locked=bool(lock),
@@ -71,7 +72,7 @@ def certify(
         reported[job.name].get("world_size", 0) for job in jobs if job.distributed and job.name in reported
     ]
     draft = Certificate(
-        schema=1,
+        schema=SCHEMA,
         level="failed",
         check_set=CHECK_SET,
         scope="selection" if only else "quick" if quick else "full",
@@ -81,6 +82,7 @@ def certify(
         date=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         seconds=round(time.monotonic() - started, 1),
         envbuilder=__version__,
+        platform=host.conda_platform(),
         host=machine,
         tested_gpus=reported.get("gpu", {}).get("tested", ()),
         targets=reported.get("op-code", {}).get("targets", lock.stack.gpus if lock else ()),

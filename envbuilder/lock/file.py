@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 import yaml
 from pydantic import ValidationError
 
+from envbuilder.inside.arch import PLATFORM
 from envbuilder.lock.model import RECIPE_VERSION, CondaPackage, Lock, PythonPackage
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
@@ -18,7 +19,6 @@ LOCK_NAME = "conda-lock.yml"
 FORMAT = "1"
 FORMAT_KEY = "envbuilder.format"
 SIZE_LIMIT = 4 * MEBIBYTE
-_PLATFORM = "linux-64"
 _NOTES = {"size", "group", "source", "subdirectory"}
 _HEADER = """\
 # Written by envbuilder. Do not edit it, and do not run `conda-lock lock` on it: that drops the wheels.
@@ -51,22 +51,22 @@ def format_lock(lock: Lock) -> str:
     """The text of the file, written and validated by conda-lock's own models."""
     from conda_lock.lockfile.v1.models import Lockfile
 
-    packages, notes = [], {}
+    packages, notes, platform = [], {}, lock.stack.platform
     for package in lock.packages:
         entry = _conda_entry(package) if isinstance(package, CondaPackage) else _pip_entry(package)
-        common = {"name": package.name, "version": package.version, "platform": _PLATFORM, "url": package.url}
+        common = {"name": package.name, "version": package.version, "platform": platform, "url": package.url}
         packages.append({**common, **entry, "category": "main", "optional": False})
         if noted := package.model_dump(include=_NOTES, exclude_defaults=True):
             notes[f"envbuilder.{entry['manager']}.{package.name}"] = json.dumps(noted)
     metadata = {
-        "content_hash": {_PLATFORM: lock.digest.partition(":")[2]},
+        "content_hash": {platform: lock.digest.partition(":")[2]},
         "channels": [{"url": "conda-forge", "used_env_vars": []}],
-        "platforms": [_PLATFORM],
+        "platforms": [platform],
         "sources": [],
         "custom_metadata": {
             FORMAT_KEY: FORMAT,
             **{
-                f"envbuilder.{key}": getattr(lock, key).model_dump_json()
+                f"envbuilder.{key}": getattr(lock, key).model_dump_json(exclude={"platform"})
                 for key in ("stack", "ops", "extras")
             },
             **notes,
@@ -94,6 +94,7 @@ def _parse(document: dict[str, Any]) -> Lock:
             package["filename"] = f"{entry['name']}-{entry['version']}.git"
         layers[entry["manager"]].append(package)
     settings = {key: json.loads(custom[f"envbuilder.{key}"]) for key in ("stack", "ops", "extras")}
+    settings["stack"]["platform"] = " ".join(document["metadata"]["platforms"])
     return Lock.model_validate({**settings, "conda": layers["conda"], "python": layers["pip"]})
 
 
@@ -137,6 +138,8 @@ def parse_lock(text: str, origin: object = "The lock") -> Lock:
         raise BadInput(f"{damaged}: {error} is missing.", hint=hint) from None
     except (TypeError, ValueError, AttributeError) as error:
         raise BadInput(f"{damaged}: {error}.", hint=hint) from None
+    if lock.stack.platform != PLATFORM:
+        raise BadInput(f"{origin} is for {lock.stack.platform}, and envbuilder builds for {PLATFORM} only.")
     if problem := _contradiction(lock):
         raise BadInput(f"{damaged}: {problem}.", hint=hint)
     if lock.ops.recipe > RECIPE_VERSION:

@@ -3,7 +3,6 @@
 from envbuilder.matrix.core import Matrix, load_matrix, parse_gpu, satisfies
 from envbuilder.matrix.gpus import serves
 from envbuilder.matrix.grid import markdown_grid
-from envbuilder.matrix.results import LEVELS
 from envbuilder.matrix.rules import Problem
 from envbuilder.matrix.stack import Extras, Gpu, Hardware, Request, Specs, Stack, TorchSource
 from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Refusal, Verdict, summary
@@ -11,7 +10,6 @@ from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Refusal, Verdict, s
 Entry = MatrixRow
 
 __all__ = [
-    "LEVELS",
     "Entry",
     "Extras",
     "Gpu",

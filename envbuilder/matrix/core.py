@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from envbuilder.matrix import data, results
+from envbuilder.certificate import evidence
+from envbuilder.matrix import data
 from envbuilder.matrix.catalog import SUFFIXES, Catalog, facts_of
 from envbuilder.matrix.gpus import GpuNames, ascending, serves
 from envbuilder.matrix.request import accepts, label, parse_driver, requested
@@ -97,7 +98,7 @@ class Matrix:
 
     def level_of(self, stack: Stack) -> str:
         """Like `level`, but a result counts only if it was compiled for this stack's own targets."""
-        return results.level(self.folder / "results", stack)
+        return evidence.recorded_level(self.folder / "results", stack)
 
     def capabilities(self, request: Request) -> tuple[str, ...]:
         names = [name for text in request.gpus for name in text.replace(";", ",").split(",") if name.strip()]

@@ -3,18 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from envbuilder.matrix.stack import Gpu
 from envbuilder.matrix.versions import key
 from envbuilder.support.errors import BadInput
+from envbuilder.support.stack import Gpu
+from envbuilder.support.stack import serves as serves
 
 _CAPABILITY = re.compile(r"(?:sm|compute)?[_ -]?(\d\d?)\.?(\d)[af]?(?:\+ptx)?")
 _VENDOR = re.compile(r"\b(?:nvidia|geforce|tesla|generation)\b")
-
-
-def serves(targets: Iterable[str], capability: str) -> bool:
-    """Machine code for X.y runs on a GPU X.z when z is at least y."""
-    device = key(capability)
-    return any(key(target)[0] == device[0] and key(target) <= device for target in targets)
 
 
 def ascending(capabilities: Iterable[str]) -> tuple[str, ...]:

@@ -1,23 +1,10 @@
 """What a user asks for, and the whole stack that answers it."""
 
-from typing import Literal
-
 from envbuilder.support.record import Record
-
-TorchSource = Literal["pypi", "pytorch"]
-
-
-class Gpu(Record):
-    name: str
-    capability: str  # "9.0"
-
-
-class Hardware(Record):
-    """What a machine offers. None means unknown."""
-
-    gpus: tuple[Gpu, ...] = ()
-    driver: str | None = None
-    glibc: str | None = None
+from envbuilder.support.stack import Gpu as Gpu
+from envbuilder.support.stack import Hardware as Hardware
+from envbuilder.support.stack import Stack as Stack
+from envbuilder.support.stack import TorchSource as TorchSource
 
 
 class Extras(Record):
@@ -43,23 +30,6 @@ class Request(Record):
     gpus: tuple[str, ...] = ()
     driver: str | None = None
     extras: Extras = Extras()
-
-
-class Stack(Record):
-    """One row. Locks and certificates store it, so its fields are part of their formats."""
-
-    id: str  # "torch2.4.1-cu121-cuda12.4-py3.11"; safe as a folder name and an image tag
-    torch: str  # "2.4.1"
-    torch_cuda: str  # "12.1": what torch was built for
-    torch_source: TorchSource
-    cuda: str  # "12.4": the toolkit
-    python: str  # "3.11"
-    gcc: str  # "12"
-    deepspeed: str
-    triton: str
-    bitsandbytes: str
-    numpy: str
-    gpus: tuple[str, ...]  # the compute capabilities that ops are compiled for, ascending: ("8.0", "9.0")
 
 
 class Specs(Record):

@@ -1,9 +1,8 @@
-import json
-
 import pytest
 
 from envbuilder.matrix import Hardware, Matrix, Request, markdown_grid
 from envbuilder.support.errors import BadInput
+from tests.support.certificates import H100, certificate, save
 
 ROW = "torch2.4.1-cu121-cuda12.4-py3.11"
 MINIMAL = """
@@ -54,26 +53,21 @@ def test_mistakes_are_caught_at_load(folder, file, old, new, said):
         Matrix(folder)
 
 
-def record(matrix, name, level, kind="environment", scope="full", row=ROW, **changes):
-    path = matrix.folder / "results" / row / f"{name}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    stack = matrix.stack(row).model_dump() | changes
-    path.write_text(
-        json.dumps(
-            {"level": level, "lock_digest": "d", "scope": scope, "stack": stack, "subject": {"kind": kind}}
-        )
-    )
+def record(matrix, name, row=ROW, changes=None, edits=None, **how):
+    stack = matrix.stack(row).model_copy(update=changes)
+    save(matrix.folder / "results" / row / f"{name}.json", certificate(stack, **how) | (edits or {}))
 
 
-def test_a_level_is_the_best_result_for_these_very_packages_and_targets(folder):
+def test_a_level_is_from_full_runs_on_these_very_packages_and_targets(folder):
     matrix = Matrix(folder)
-    record(matrix, "a", "certified", kind="interpreter")
-    record(matrix, "b", "certified", deepspeed="0.14.4")
-    record(matrix, "c", "certified", scope="selection")
+    foreign = {"subject": {"kind": "interpreter"}, "lock_digest": None, "stack": None}
+    record(matrix, "a", gpu=H100, edits=foreign)
+    record(matrix, "b", gpu=H100, changes={"deepspeed": "0.14.4"})
+    record(matrix, "c", gpu=H100, edits={"scope": "selection", "level": "none"})
     assert matrix.level(ROW) == matrix.level("nonsense") == "untested"
-    record(matrix, "d", "failed")
+    record(matrix, "d", failing="zero3")
     assert matrix.level(ROW) == "failed"
-    record(matrix, "e", "compiled", kind="image")
+    record(matrix, "e", day=2)
     assert matrix.level(ROW) == matrix.check(Request(id=ROW, gpus=["l4"]), Hardware()).level == "compiled"
     assert matrix.check(Request(id=ROW, gpus=["v100"]), Hardware()).level == "untested"
     assert "| 2.4.1 | untested | compiled (cu121), untested † |" in markdown_grid(matrix)
@@ -84,6 +78,6 @@ def test_a_failed_row_is_not_the_default(folder):
     newest = matrix.catalog.known["torch"][0]
     for row in matrix.rows():
         if row.torch == newest:
-            record(matrix, "a", "failed", row=row.id)
+            record(matrix, "a", row=row.id, failing="zero3")
     assert matrix.select(Request(), Hardware()).torch != newest
     assert matrix.check(Request(torch=newest), Hardware()).level == "failed"
