@@ -3,9 +3,9 @@
 import subprocess
 from pathlib import Path
 
-from envbuilder.lock.conda import call_rattler
 from envbuilder.sources.download import download
 from envbuilder.sources.mirrors import find_sources
+from envbuilder.sources.rattler_tool import call_rattler
 from tests.support import packages
 from tests.support.tiny import PYTHON, STACKS, Tiny
 
