@@ -1,1 +1,1 @@
-"""Run probes in a target and grade them."""
+"""Run checks in a target and grade them."""

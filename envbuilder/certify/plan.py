@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from envbuilder.certificate.levels import CHECK_SET, mandatory
 from envbuilder.certificate.model import script_digest
-from envbuilder.certify.checks import JOBS, SCRIPT_SECONDS, Job
+from envbuilder.certify.checks import CHECKS, SCRIPT_SECONDS, CheckSpec
 from envbuilder.lock.model import Lock
 from envbuilder.support.errors import BadInput
 
@@ -31,16 +31,16 @@ def check_scripts(scripts: Sequence[Path]) -> None:
             )
 
 
-def _script_jobs(scripts: Sequence[Path]) -> list[Job]:
+def _script_checks(scripts: Sequence[Path]) -> list[CheckSpec]:
     check_scripts(scripts)
-    jobs: dict[str, Job] = {}
+    specs: dict[str, CheckSpec] = {}
     for script in dict.fromkeys(script.resolve() for script in scripts):
         name = f"script:{script.name}"
-        if name in jobs:
-            name = f"{name}:{len(jobs) + 1}"
+        if name in specs:
+            name = f"{name}:{len(specs) + 1}"
         arguments: dict[str, object] = {"path": str(script), "sha256": script_digest(script)}
-        jobs[name] = Job(name, "launched.script", "python", arguments, seconds=SCRIPT_SECONDS)
-    return list(jobs.values())
+        specs[name] = CheckSpec(name, "launched.script", "python", arguments, seconds=SCRIPT_SECONDS)
+    return list(specs.values())
 
 
 def choose(
@@ -51,18 +51,18 @@ def choose(
     only: Sequence[str] = (),
     scripts: Sequence[Path] = (),
     time_limit: float | None = None,
-) -> list[Job]:
+) -> list[CheckSpec]:
     possible = mandatory(CHECK_SET, gpu=gpu, locked=locked, capabilities=(), packages=("accelerate",))
-    known = [job.name for job in JOBS]
+    known = [spec.name for spec in CHECKS]
     for name in only:
         if name not in known:
             close = difflib.get_close_matches(name, known) or known
             raise BadInput(f"There is no check named {name}.", hint=f"Choose from: {', '.join(close)}.")
         if name not in possible:
             raise BadInput(f"The check {name} needs {'a made folder' if name == 'lock' else 'a GPU'}.")
-    jobs = [job for job in JOBS if job.name in (only or possible) and (job.quick or not quick or only)]
-    jobs += _script_jobs(scripts)
-    return [dataclasses.replace(job, seconds=time_limit or job.seconds) for job in jobs]
+    specs = [spec for spec in CHECKS if spec.name in (only or possible) and (spec.quick or not quick or only)]
+    specs += _script_checks(scripts)
+    return [dataclasses.replace(spec, seconds=time_limit or spec.seconds) for spec in specs]
 
 
 def lock_facts(lock: Lock) -> dict[str, object]:

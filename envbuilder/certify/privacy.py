@@ -47,7 +47,7 @@ class Anonymiser:
         return text
 
     def details(self, value: Any) -> Any:
-        """Probes report figures, versions and paths. Only the paths can name anyone."""
+        """Checks report figures, versions and paths. Only the paths can name anyone."""
         if isinstance(value, dict):
             return {key: self.details(item) for key, item in value.items()}
         if isinstance(value, list):

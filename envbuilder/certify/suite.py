@@ -15,7 +15,7 @@ from envbuilder.certificate.evidence import grade
 from envbuilder.certificate.levels import CHECK_SET
 from envbuilder.certificate.model import SCHEMA, Certificate, Check, Machine
 from envbuilder.certify import plan
-from envbuilder.certify.checks import Job
+from envbuilder.certify.checks import CheckSpec
 from envbuilder.certify.privacy import Anonymiser
 from envbuilder.certify.targets import Target
 from envbuilder.diagnose import explain
@@ -25,7 +25,7 @@ from envbuilder.support.paths import PACKAGE
 from envbuilder.support.progress import Reporter, Step
 from envbuilder.support.redact import redact
 
-PROBES = PACKAGE / "inside/checks"
+CHECKS_DIR = PACKAGE / "inside/checks"
 _MEMORY_PER_CHECK = 2 << 30
 _MESSAGE_LENGTH = 1500
 _IMPORT_SECONDS = 600
@@ -49,7 +49,7 @@ def certify(
     """A failed check is a result, not an error. With `quick` or `only`, no level is earned."""
     started = time.monotonic()
     machine, lock = host.describe(host.hardware()), target.lock
-    jobs = plan.choose(
+    specs = plan.choose(
         gpu=machine.gpu_present,
         locked=bool(lock),
         quick=quick,
@@ -59,17 +59,19 @@ def certify(
     )
     with reporter.step("Run the checks") as step, _scratch(logs) as folder:
         scratch = Path(folder).resolve()
-        folders = [scratch, PROBES, *{script.resolve().parent for script in scripts}]
-        ended = _drive(target, jobs, machine, folders, logs, step, time_limit or _IMPORT_SECONDS)
+        folders = [scratch, CHECKS_DIR, *{script.resolve().parent for script in scripts}]
+        ended = _drive(target, specs, machine, folders, logs, step, time_limit or _IMPORT_SECONDS)
         places = _read(scratch / "places.json") or {}
-        hide = Anonymiser({**places, str(scratch): "$SCRATCH", str(PROBES): "$PROBES"})
-        found = [_collect(job, scratch / str(index), ended, logs, hide) for index, job in enumerate(jobs)]
+        hide = Anonymiser({**places, str(scratch): "$SCRATCH", str(CHECKS_DIR): "$CHECKS"})
+        found = [_collect(spec, scratch / str(index), ended, logs, hide) for index, spec in enumerate(specs)]
         checks = [check for check in found if check]
         step.detail = f"{sum(check.status == 'passed' for check in checks)} of {len(checks)} passed"
 
     reported: dict[str, Any] = {check.name: check.details for check in checks}
     ranks = [
-        reported[job.name].get("world_size", 0) for job in jobs if job.distributed and job.name in reported
+        reported[spec.name].get("world_size", 0)
+        for spec in specs
+        if spec.distributed and spec.name in reported
     ]
     draft = Certificate(
         schema=SCHEMA,
@@ -106,7 +108,7 @@ def _scratch(logs: Path) -> "tempfile.TemporaryDirectory[str]":
 
 def _drive(
     target: Target,
-    jobs: Sequence[Job],
+    specs: Sequence[CheckSpec],
     machine: Machine,
     folders: Sequence[Path],
     logs: Path,
@@ -119,31 +121,39 @@ def _drive(
         "slots": max(1, min(host.cores(), host.memory_bytes() // _MEMORY_PER_CHECK)),
         "import_seconds": import_seconds,
         "lock": plan.lock_facts(target.lock) if target.lock else None,
-        "jobs": [dataclasses.asdict(job) for job in jobs],
+        "specs": [dataclasses.asdict(spec) for spec in specs],
     }
     write_text(scratch / "plan.json", json.dumps(document))
     done: list[str] = []
 
     def follow(line: str) -> None:
-        if line.startswith("finished "):
-            done.append(line.removeprefix("finished "))
-            step.detail = f"{len(done)} of {len(jobs)}, last {done[-1]}"
+        if name := _finished(line):
+            done.append(name)
+            step.detail = f"{len(done)} of {len(specs)}, last {done[-1]}"
 
-    # Python reads these before any probe could drop them. Empty means off.
+    # Python reads these before any check could drop them. Empty means off.
     variables = dict.fromkeys(("PYTHONOPTIMIZE", "PYTHONINSPECT", "PYTHONWARNINGS"), "")
-    launch = target.python([str(PROBES / "start.py"), str(scratch)], folders=folders, variables=variables)
+    launch = target.python([str(CHECKS_DIR / "start.py"), str(scratch)], folders=folders, variables=variables)
     for old in [
         logs / "certify.log",
-        *(log_file(logs, job.name + end) for job in jobs for end in ("", _PEER)),
+        *(log_file(logs, spec.name + end) for spec in specs for end in ("", _PEER)),
     ]:
         old.unlink(missing_ok=True)
     return process.run(
         launch.command,
         env=launch.env,
         log=logs / "certify.log",
-        timeout=sum(job.seconds for job in jobs) + 3 * import_seconds + 30,
+        timeout=sum(spec.seconds for spec in specs) + 3 * import_seconds + 30,
         on_line=follow,
     )
+
+
+def _finished(line: str) -> str | None:
+    """The driver writes {"finished": NAME} as each check ends, among whatever else its Python prints."""
+    try:
+        return str(json.loads(line)["finished"])
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 def _read(path: Path) -> Any:
@@ -165,14 +175,14 @@ def _save_log(path: Path, text: str) -> None:
     write_text(path, redact(text.encode(errors="replace").decode()))
 
 
-def _collect(job: Job, folder: Path, driver: process.Finished, logs: Path, hide: Anonymiser) -> Check | None:
+def _collect(
+    spec: CheckSpec, folder: Path, driver: process.Finished, logs: Path, hide: Anonymiser
+) -> Check | None:
     """None for a check that does not apply. Grading decides for itself whether it could be left out."""
     outcome = _read(folder / "outcome.json")
     if outcome is None:
         how = "timed out" if driver.timed_out else f"ended with exit status {driver.returncode}"
-        said = [
-            line for line in driver.output.splitlines() if line.strip() and not line.startswith("finished ")
-        ]
+        said = [line for line in driver.output.splitlines() if line.strip() and not _finished(line)]
         outcome = {
             "message": ": ".join([f"no result: the target's Python {how}", *said[-1:]]),
             "log": driver.output,
@@ -180,12 +190,12 @@ def _collect(job: Job, folder: Path, driver: process.Finished, logs: Path, hide:
     if outcome.get("absent"):
         return None
     passed, message = outcome.get("passed") is True, outcome.get("message", "")
-    log = f"{outcome.get('log', '')}\n{job.name}: {'passed' if passed else message}\n".lstrip()
-    _save_log(log_file(logs, job.name), log)
+    log = f"{outcome.get('log', '')}\n{spec.name}: {'passed' if passed else message}\n".lstrip()
+    _save_log(log_file(logs, spec.name), log)
     if not passed and outcome.get("peer_log"):  # kept apart: its errors only echo the first
-        _save_log(log_file(logs, job.name + _PEER), outcome["peer_log"])
+        _save_log(log_file(logs, spec.name + _PEER), outcome["peer_log"])
     return Check(
-        name=job.name,
+        name=spec.name,
         status="passed" if passed else "failed",
         seconds=round(outcome.get("seconds", 0), 2),
         message=hide.text(message)[:_MESSAGE_LENGTH],

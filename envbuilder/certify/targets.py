@@ -10,7 +10,7 @@ from envbuilder.certificate.model import Subject
 from envbuilder.lock.model import Lock
 from envbuilder.support.errors import BadInput
 
-# These would put another Python, compiler or library in place of a locked one. probes/environ.py drops,
+# These would put another Python, compiler or library in place of a locked one. inside/checks/environ.py drops,
 # inside any target, the variables that would weaken a check.
 _OVERRIDES = ("PYTHON", "TRITON_PTXAS", "BNB_", "NVCC_", "ENVBUILDER_PREFIX")
 

@@ -46,7 +46,7 @@ class Check(Record):
     """Runs wherever the package is installed."""
 
     name: Text
-    probe: Text  # "module.function" in inside/checks/
+    function: Text  # "module.function" in inside/checks/
     needs: Literal["python", "torch", "torch._dynamo", "deepspeed"] = "torch"  # imported before the fork
     arguments: dict[str, object] = Field(default_factory=dict)
     seconds: float = 300

@@ -105,7 +105,7 @@ def test_a_cpu_only_torch(copy, tmp_path):
     sources, log, prefix = find_sources(), tmp_path / "conda.log", tmp_path / "cpu"
     specs = ["pytorch 2.13.* cpu_generic*", "python 3.11.*", "libblas * *openblas"]
     virtual = {"__unix": "0", "__linux": "4.18", "__glibc": "2.28"}
-    job = {
+    spec = {
         "action": "solve",
         "specs": specs,
         "extras": [],
@@ -113,7 +113,7 @@ def test_a_cpu_only_torch(copy, tmp_path):
         "as_of": "2026-12-31",
         "virtual": virtual,
     }
-    packages = call_rattler(job, "solving", sources, log)
+    packages = call_rattler(spec, "solving", sources, log)
     call_rattler(
         {"action": "install", "packages": packages, "prefix": str(prefix)}, "installing", sources, log
     )
@@ -256,8 +256,8 @@ def test_a_segfault_and_a_hang_hide_nothing_else(copy, monkeypatch):
         "    return step(self)\n"
         "DeepSpeedZeroOptimizer.step = pin_memory\n",
     )
-    jobs = [dataclasses.replace(job, seconds=8) if job.name == "zero1" else job for job in plan.JOBS]
-    monkeypatch.setattr(plan, "JOBS", jobs)
+    specs = [dataclasses.replace(spec, seconds=8) if spec.name == "zero1" else spec for spec in plan.CHECKS]
+    monkeypatch.setattr(plan, "CHECKS", specs)
     copy.check("zero1", "zero2", "zero2-offload")
     copy.caught("zero2-offload", "SIGSEGV in pin_memory (deepspeed/runtime/zero/stage_1_and_2.py:")
     copy.caught("zero1", "timed out after 8 s in ", blame="unknown")

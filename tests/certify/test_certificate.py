@@ -22,8 +22,8 @@ from envbuilder.certificate.model import (
     read_certificate,
 )
 from envbuilder.certify import plan
-from envbuilder.certify.checks import JOBS
-from envbuilder.certify.suite import PROBES
+from envbuilder.certify.checks import CHECKS
+from envbuilder.certify.suite import CHECKS_DIR
 from envbuilder.lock.model import Lock, OpSettings
 from envbuilder.matrix.stack import Extras, Gpu, Hardware
 from envbuilder.support.errors import BadInput
@@ -63,22 +63,24 @@ def test_the_shipped_schema_is_the_models_and_accepts_a_real_certificate(stored_
         jsonschema.validate({**document, "level": "gold"}, schema)
 
 
-def test_every_mandatory_check_has_a_probe_and_a_line_in_the_manual():
-    manual = (PROBES.parents[2] / "docs" / "certification.md").read_text()
+def test_every_mandatory_check_has_a_function_and_a_line_in_the_manual():
+    manual = (CHECKS_DIR.parents[2] / "docs" / "certification.md").read_text()
     mandatory = [name for group in vars(CHECK_SETS[CHECK_SET]).values() for name in group]
-    assert sorted(job.name for job in JOBS) == sorted(mandatory)
-    for job in JOBS:
-        module, function = job.probe.split(".")
-        assert f"\ndef {function}(" in (PROBES / f"{module}.py").read_text()
-        assert f"`{job.name}`" in manual
+    assert sorted(spec.name for spec in CHECKS) == sorted(mandatory)
+    for spec in CHECKS:
+        module, function = spec.function.split(".")
+        assert f"\ndef {function}(" in (CHECKS_DIR / f"{module}.py").read_text()
+        assert f"`{spec.name}`" in manual
 
 
-def test_probes_keep_to_the_syntax_of_the_oldest_python_that_torch_has():
-    assert all(ast.parse(path.read_text(), feature_version=(3, 8)) for path in PROBES.glob("*.py"))
+def test_checks_keep_to_the_syntax_of_the_oldest_python_that_torch_has():
+    assert all(ast.parse(path.read_text(), feature_version=(3, 8)) for path in CHECKS_DIR.glob("*.py"))
 
 
-def test_no_probe_relies_on_assert():
-    assert not [path.name for path in PROBES.glob("*.py") if re.search(r"(?m)^\s*assert ", path.read_text())]
+def test_no_check_relies_on_assert():
+    assert not [
+        path.name for path in CHECKS_DIR.glob("*.py") if re.search(r"(?m)^\s*assert ", path.read_text())
+    ]
 
 
 @pytest.mark.parametrize(("prepare", "level"), [(lambda same: same, "compiled"), (on_gpu, "certified")])
@@ -188,8 +190,8 @@ def test_is_current(stored, no_gpu, write, monkeypatch):
         )
 
     assert not is_current(certificate, lock, here, [script])
-    (job,) = plan.choose(gpu=False, locked=True, scripts=[script])[-1:]
-    ran = Check(name=job.name, status="passed", seconds=1, details={"sha256": job.arguments["sha256"]})
+    (spec,) = plan.choose(gpu=False, locked=True, scripts=[script])[-1:]
+    ran = Check(name=spec.name, status="passed", seconds=1, details={"sha256": spec.arguments["sha256"]})
     certificate = changed(certificate, checks=(*certificate.checks, ran))
     assert is_current(certificate, lock, here, [script])
     assert not is_current(certificate, lock, here, [write("mine.py", "raise SystemExit(1)")])

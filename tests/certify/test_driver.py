@@ -1,4 +1,4 @@
-"""The driver and its keepers, in a real Python with no stack, where small modules misbehave on purpose."""
+"""The driver and its supervisors, in a real Python with no stack, where small modules misbehave on purpose."""
 
 import getpass
 import json
@@ -13,7 +13,7 @@ import pytest
 
 from envbuilder.certificate.model import parse_certificate
 from envbuilder.certify import plan, suite, targets
-from envbuilder.certify.checks import Job
+from envbuilder.certify.checks import CheckSpec
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
 
@@ -21,15 +21,15 @@ SEGFAULT = "import ctypes\ndef pin_memory():\n    ctypes.string_at(0)\n"
 
 
 @pytest.fixture
-def probe(tmp_path, monkeypatch, check_python, write):
-    """Run probes of the test's own, from a copy of the probes' folder."""
-    shutil.copytree(suite.PROBES, tmp_path / "probes", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(suite, "PROBES", tmp_path / "probes")
+def run_checks(tmp_path, monkeypatch, check_python, write):
+    """Run checks of the test's own, from a copy of the checks' folder."""
+    shutil.copytree(suite.CHECKS_DIR, tmp_path / "checks", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(suite, "CHECKS_DIR", tmp_path / "checks")
 
     def run(source, *names, **settings):
-        write("probes/own.py", source)
-        jobs = [Job(name, f"own.{name}", "python", **settings) for name in names]
-        monkeypatch.setattr(plan, "choose", lambda **_: jobs)
+        write("checks/own.py", source)
+        specs = [CheckSpec(name, f"own.{name}", "python", **settings) for name in names]
+        monkeypatch.setattr(plan, "choose", lambda **_: specs)
         return check_python(only=names)[1]
 
     return run
@@ -70,7 +70,7 @@ def test_a_hang_in_the_shared_import_is_waited_for_once(check_python, write):
     assert certificate.level == "failed"
 
 
-def test_only_a_result_and_a_clean_exit_pass(probe):
+def test_only_a_result_and_a_clean_exit_pass(run_checks):
     source = """
         import atexit, os, sys
         def good(context): return {"answer": 42}
@@ -83,28 +83,28 @@ def test_only_a_result_and_a_clean_exit_pass(probe):
             atexit.register(os.abort)
             return {}
     """
-    checks = probe(
+    checks = run_checks(
         source, "good", "silent", "leaves", "nothing", "not_a_number", "killed", "at_exit", finalize=True
     )
     assert [name for name, check in checks.items() if check.status == "passed"] == ["good"]
     assert checks["good"].details == {"answer": 42}
-    assert checks["silent"].message == "the probe exited with status 0 and gave no result"
+    assert checks["silent"].message == "the check exited with status 0 and gave no result"
     assert checks["killed"].message == "SIGKILL"
     assert checks["at_exit"].message == "SIGABRT as Python shut down"
 
 
-def test_a_crashed_rank_is_named_and_its_waiting_peer_is_ended(probe):
+def test_a_crashed_rank_is_named_and_its_waiting_peer_is_ended(run_checks):
     source = """
         import os, time
         def pin_memory(): os.kill(os.getpid(), 11)
         def offload(context):
             time.sleep(600) if context.rank == 0 else pin_memory()
     """
-    check = probe(source, "offload", distributed=True)["offload"]
-    assert check.message == "SIGSEGV in pin_memory ($PROBES/own.py:3)"
+    check = run_checks(source, "offload", distributed=True)["offload"]
+    assert check.message == "SIGSEGV in pin_memory ($CHECKS/own.py:3)"
 
 
-def test_a_check_ends_its_leftovers_before_the_next_one_starts(probe, monkeypatch, tmp_path):
+def test_a_check_ends_its_leftovers_before_the_next_one_starts(run_checks, monkeypatch, tmp_path):
     monkeypatch.setattr(suite.host, "cores", lambda: 1)
     source = f"""
         import os, pathlib, subprocess
@@ -115,12 +115,12 @@ def test_a_check_ends_its_leftovers_before_the_next_one_starts(probe, monkeypatc
             return {{"left": left}}
         second = first
     """
-    checks = probe(source, "first", "second")
+    checks = run_checks(source, "first", "second")
     assert [check.details["left"] for check in checks.values()] == [False, False]
     assert not alive((tmp_path / "pid").read_text())
 
 
-def test_each_check_has_its_own_session_and_empty_caches(probe):
+def test_each_check_has_its_own_session_and_empty_caches(run_checks):
     source = """
         import os
         def one(context):
@@ -130,7 +130,7 @@ def test_each_check_has_its_own_session_and_empty_caches(probe):
             return {"leader": os.getsid(0) == os.getpid(), "found": found, "cache": cache}
         two = one
     """
-    one, two = (check.details for check in probe(source, "one", "two").values())
+    one, two = (check.details for check in run_checks(source, "one", "two").values())
     assert (one["leader"], one["found"], two["found"]) == (True, [], [])
     assert one["cache"] != two["cache"]
 
@@ -206,7 +206,7 @@ def test_an_interpreter_is_left_as_it_was(check_python, write, tmp_path, monkeyp
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 @pytest.mark.parametrize(("count", "major", "world_size", "bf16"), [(1, 9, 1, True), (4, 7, 2, False)])
 def test_ranks_and_bf16_follow_what_the_driver_shows(
-    probe, shown_gpu, write, monkeypatch, tmp_path, count, major, world_size, bf16
+    run_checks, shown_gpu, write, monkeypatch, tmp_path, count, major, world_size, bf16
 ):
     driver = f"""
         int cuInit(int flags) {{ return 0; }}
@@ -220,6 +220,6 @@ def test_ranks_and_bf16_follow_what_the_driver_shows(
     )
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{sys.base_prefix}/lib")
     source = "def look(c): return {'world_size': c.world_size, 'gpus': c.capabilities, 'device': c.device}"
-    details = probe(source, "look", distributed=True)["look"].details
+    details = run_checks(source, "look", distributed=True)["look"].details
     assert details == {"world_size": world_size, "gpus": [f"{major}.0"] * count, "device": "cuda"}
-    assert bool(probe(source, "look", bf16=True)) == bf16
+    assert bool(run_checks(source, "look", bf16=True)) == bf16

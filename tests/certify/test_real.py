@@ -11,7 +11,7 @@ import pytest
 
 from envbuilder.certificate.model import SCHEMA_FILE, read_certificate
 from envbuilder.certify import plan, suite, targets
-from envbuilder.certify.checks import JOBS
+from envbuilder.certify.checks import CHECKS
 from envbuilder.inside.checks import fatbin
 from envbuilder.lock.file import read_lock
 from envbuilder.support.paths import PACKAGE
@@ -63,7 +63,7 @@ def test_with_no_gpu_the_full_set_earns_compiled_and_no_more(real_folder, comman
     assert read_certificate(folder / "certificate.json") == certificate
 
 
-def test_the_gpu_probes_that_can_take_the_cpu_as_their_device(real_folder, tmp_path, monkeypatch, no_gpu):
+def test_the_gpu_checks_that_can_take_the_cpu_as_their_device(real_folder, tmp_path, monkeypatch, no_gpu):
     names = [
         "torch-compile",
         "bitsandbytes-nf4",
@@ -71,7 +71,7 @@ def test_the_gpu_probes_that_can_take_the_cpu_as_their_device(real_folder, tmp_p
         "bitsandbytes-adamw8bit",
         "zero2-adamw8bit",
     ]
-    monkeypatch.setattr(plan, "choose", lambda **_: [job for job in JOBS if job.name in names])
+    monkeypatch.setattr(plan, "choose", lambda **_: [spec for spec in CHECKS if spec.name in names])
     target = targets.environment(real_folder / "env", read_lock(real_folder / "conda-lock.yml"))
     certificate = suite.certify(target, reporter=Reporter(), logs=tmp_path, only=names)
     assert (len(certificate.checks), messages(certificate)) == (len(names), {})

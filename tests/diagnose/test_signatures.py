@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.diagnose import Blame, advice, explain, reference, versions
+from envbuilder.diagnose import Blame, advice, explain, versions
 from envbuilder.diagnose.signatures import TOPICS, WILDCARD, signatures, topics
 from envbuilder.matrix import load_matrix
+from scripts.diagnose_kinds import refreshed
 
 ALL = list(signatures().values())
 KNOWN = load_matrix().catalog.known
@@ -44,7 +45,7 @@ def test_no_phrase_is_hidden_by_another_signature(accepted):
 
 def test_the_page_lists_the_kinds():
     page = (Path(__file__).parents[2] / "docs" / "diagnose.md").read_text()
-    assert page == reference.refreshed(page), "run: python -m envbuilder.diagnose.reference docs/diagnose.md"
+    assert page == refreshed(page), "run: python scripts/diagnose_kinds.py docs/diagnose.md"
 
 
 @pytest.mark.parametrize(

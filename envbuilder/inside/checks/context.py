@@ -1,6 +1,6 @@
-"""What a probe is given, and how it fails.
+"""What a check is given, and how it fails.
 
-A probe is a function of a Context that returns what it measured. It never uses `assert`, which -O removes.
+A check is a function of a Context that returns what it measured. It never uses `assert`, which -O removes.
 """
 
 from __future__ import annotations

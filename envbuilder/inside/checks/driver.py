@@ -29,7 +29,7 @@ from .context import Context
 if TYPE_CHECKING:
     from .context import Details
 
-    Job = dict[str, Any]
+    CheckSpec = dict[str, Any]
 
 _STAGES = ("python", "torch", "torch._dynamo", "deepspeed")
 _GPU_SLOTS = 4
@@ -97,44 +97,44 @@ class Driver:
             world_size = 2 if len(capabilities) > 1 else 1
             self.context = dataclasses.replace(self.context, capabilities=capabilities, world_size=world_size)
             slots = min(slots, found.get("slots", 1))
-        os.write(self.give_slot, b"." * min(slots, len(self.plan["jobs"])))
-        jobs = []
-        for number, job in enumerate(self.plan["jobs"]):
-            job["folder"] = self._folder(str(number))
-            job["stage"] = min(_STAGES.index(job["needs"]), len(self.stages) - 1)
-            if self._applies(job):
-                jobs.append(job)
+        os.write(self.give_slot, b"." * min(slots, len(self.plan["specs"])))
+        specs = []
+        for number, spec in enumerate(self.plan["specs"]):
+            spec["folder"] = self._folder(str(number))
+            spec["stage"] = min(_STAGES.index(spec["needs"]), len(self.stages) - 1)
+            if self._applies(spec):
+                specs.append(spec)
             else:
-                self._finish(job, {"absent": True})
-        self._stage(0, jobs)
+                self._finish(spec, {"absent": True})
+        self._stage(0, specs)
 
     def _folder(self, name: str) -> Path:
         (self.scratch / name).mkdir()
         return self.scratch / name
 
-    def _applies(self, job: Job) -> bool:
-        if job["bf16"] and any(float(capability) < 8 for capability in self.context.capabilities[:2]):
+    def _applies(self, spec: CheckSpec) -> bool:
+        if spec["bf16"] and any(float(capability) < 8 for capability in self.context.capabilities[:2]):
             return False
-        return not job["package"] or importlib.util.find_spec(job["package"]) is not None
+        return not spec["package"] or importlib.util.find_spec(spec["package"]) is not None
 
-    def _finish(self, job: Job, outcome: dict[str, Any]) -> None:
-        supervisor.write_json(job["folder"] / "outcome.json", outcome)
-        os.write(self.report, f"finished {job['name']}\n".encode(errors="replace"))
+    def _finish(self, spec: CheckSpec, outcome: dict[str, Any]) -> None:
+        supervisor.write_json(spec["folder"] / "outcome.json", outcome)
+        os.write(self.report, json.dumps({"finished": spec["name"]}).encode() + b"\n")
 
-    def _stage(self, stage: int, jobs: list[Job]) -> None:
-        later = [job for job in jobs if job["stage"] > stage]
-        now = sorted((job for job in jobs if job["stage"] == stage), key=lambda job: -job["seconds"])
-        pids = [supervisor.fork(self._keep_import, stage + 1, later)] if later else []
-        pids += [supervisor.fork(self._keep, job) for job in now]
+    def _stage(self, stage: int, specs: list[CheckSpec]) -> None:
+        later = [spec for spec in specs if spec["stage"] > stage]
+        now = sorted((spec for spec in specs if spec["stage"] == stage), key=lambda spec: -spec["seconds"])
+        pids = [supervisor.fork(self._supervise_import, stage + 1, later)] if later else []
+        pids += [supervisor.fork(self._supervise, spec) for spec in now]
         for pid in pids:
             os.waitpid(pid, 0)
 
-    def _keep_import(self, stage: int, jobs: list[Job]) -> None:
+    def _supervise_import(self, stage: int, specs: list[CheckSpec]) -> None:
         folder = self._folder(self.stages[stage])
 
         def import_and_go_on() -> None:
             if supervisor.attempt(folder, 0, lambda: _preload(self.stages[stage])):
-                self._stage(stage, jobs)
+                self._stage(stage, specs)
 
         supervisor.adopt_orphans()
         pid = supervisor.fork(import_and_go_on)
@@ -144,44 +144,44 @@ class Driver:
                 os.waitpid(pid, 0)
         else:
             message = f"import {self.stages[stage]}: {outcome['message']}"
-            for job in jobs:
-                self._finish(job, {**outcome, "message": message, "seconds": 0})
+            for spec in specs:
+                self._finish(spec, {**outcome, "message": message, "seconds": 0})
         supervisor.end_descendants()
 
-    def _keep(self, job: Job) -> None:
+    def _supervise(self, spec: CheckSpec) -> None:
         os.read(self.take_slot, 1)
-        work = job["folder"] / "work"
+        work = spec["folder"] / "work"
         try:
             supervisor.adopt_orphans()
             environ.private_caches(work)
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(environ.free_port()))
-            ranks = range(self.context.world_size if job["distributed"] else 1)
-            pids = [supervisor.fork(self._rank, job, work, rank) for rank in ranks]
-            outcome = supervisor.watch(job["folder"], pids, job["seconds"])
+            ranks = range(self.context.world_size if spec["distributed"] else 1)
+            pids = [supervisor.fork(self._rank, spec, work, rank) for rank in ranks]
+            outcome = supervisor.watch(spec["folder"], pids, spec["seconds"])
         except Exception as error:
             outcome = {"passed": False, "message": f"the check could not be started: {error}"}
         finally:
             supervisor.end_descendants()
             os.write(self.give_slot, b".")
         shutil.rmtree(work, ignore_errors=True)
-        self._finish(job, outcome)
+        self._finish(spec, outcome)
 
-    def _rank(self, job: Job, work: Path, rank: int) -> None:
-        def probe() -> Any:
-            if job["distributed"]:
+    def _rank(self, spec: CheckSpec, work: Path, rank: int) -> None:
+        def check() -> Any:
+            if spec["distributed"]:
                 environ.become_rank(rank, self.context.world_size)
-            module, _, function = job["probe"].partition(".")
+            module, _, function = spec["function"].partition(".")
             context = dataclasses.replace(self.context, work=work, rank=rank)
-            os.chdir(self.plan["folder"] if job["probe"] == "launched.script" else work)
+            os.chdir(self.plan["folder"] if spec["function"] == "launched.script" else work)
             return getattr(importlib.import_module(f".{module}", __package__), function)(
-                context, **job["arguments"]
+                context, **spec["arguments"]
             )
 
-        if not supervisor.attempt(job["folder"], rank, probe):
+        if not supervisor.attempt(spec["folder"], rank, check):
             return
-        if job["distributed"]:
-            supervisor.wait_for_peers(job["folder"], self.context.world_size)
-        if job["finalize"]:
+        if spec["distributed"]:
+            supervisor.wait_for_peers(spec["folder"], self.context.world_size)
+        if spec["finalize"]:
             supervisor.shut_down()
 
 

@@ -1,4 +1,4 @@
-"""The variables that probes run under, whatever the caller's shell, scheduler or image set."""
+"""The variables that checks run under, whatever the caller's shell, scheduler or image set."""
 
 from __future__ import annotations
 

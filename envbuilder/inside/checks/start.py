@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 
-PACKAGE = "envbuilder_probes"
+PACKAGE = "envbuilder_checks"
 
 
 def main():  # type: ignore[no-untyped-def]  # no annotation, so that any Python gets as far as the message
@@ -18,7 +18,7 @@ def main():  # type: ignore[no-untyped-def]  # no annotation, so that any Python
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != folder]
     spec = importlib.util.spec_from_file_location(PACKAGE, os.path.join(folder, "__init__.py"))
     if spec is None:
-        sys.exit("The probes are missing.")
+        sys.exit("The checks are missing.")
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
     module = sys.argv[2] if len(sys.argv) > 2 else "driver"
     importlib.import_module(PACKAGE + "." + module).main(sys.argv[1])

@@ -50,8 +50,8 @@ def write_json(path: Path, document: object) -> None:
     partial.replace(path)
 
 
-def attempt(folder: Path, rank: int, probe: Callable[[], Details]) -> bool:
-    """In a forked child: run the probe in a session of its own, and write down what came of it."""
+def attempt(folder: Path, rank: int, check: Callable[[], Details]) -> bool:
+    """In a forked child: run the check in a session of its own, and write down what came of it."""
     os.setsid()
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     os.dup2(log, 1)
@@ -60,9 +60,9 @@ def attempt(folder: Path, rank: int, probe: Callable[[], Details]) -> bool:
     faulthandler.register(signal.SIGUSR1, log)
     result: dict[str, Any]
     try:
-        details = probe()
+        details = check()
         if not isinstance(details, dict):
-            raise Failure("the probe returned no result")
+            raise Failure("the check returned no result")
         result = {"passed": True, "details": json.loads(json.dumps(details, allow_nan=False))}
     except Failure as failure:
         result = {"passed": False, "message": str(failure), "fix": failure.fix, "details": failure.details}
@@ -137,7 +137,7 @@ def _judge(folder: Path, rank: int, status: int) -> dict[str, Any]:
     if result and status == 0:
         return result
     ending = "after its result" if result else "and gave no result"
-    return {"passed": False, "message": f"the probe exited with status {os.WEXITSTATUS(status)} {ending}"}
+    return {"passed": False, "message": f"the check exited with status {os.WEXITSTATUS(status)} {ending}"}
 
 
 def watch(folder: Path, pids: list[int], seconds: float, *, stays: bool = False) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The list of kinds in docs/diagnose.md: python -m envbuilder.diagnose.reference docs/diagnose.md"""
+"""The list of kinds in docs/diagnose.md: python scripts/diagnose_kinds.py docs/diagnose.md"""
 
 import re
 import sys
