@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 from envbuilder.lock.conda import solve_conda
 from envbuilder.lock.model import CondaPackage, Lock, OpSettings
 from envbuilder.lock.pins import Pins
-from envbuilder.lock.recipe import load_recipe
+from envbuilder.matrix.packages import load_layers
 from envbuilder.lock.wheels import WheelSolve
 from envbuilder.matrix.stack import Extras, Specs, Stack
 from envbuilder.sources.mirrors import Sources
@@ -19,17 +19,17 @@ from envbuilder.support.progress import Reporter
 
 def _distributions(packages: Sequence[CondaPackage]) -> dict[str, str]:
     """The Python distributions that the conda layer brings, by their names on PyPI."""
-    recipe = load_recipe()
+    layers = load_layers()
     found = {}
     for package in packages:
-        if package.name in recipe.conda_refused:
+        if package.name in layers.conda_refused:
             raise Refused(
                 f"The conda extras pull in conda's {package.name}, which would replace the stack's own.",
                 hint="Take the package that needs it from PyPI instead: list it under `pip:` or with --with.",
             )
         needs_python = any(need.split()[0] == "python" for need in package.depends)
         if needs_python and package.name != "python_abi":
-            found[recipe.pypi_names.get(package.name) or canonicalize_name(package.name)] = package.version
+            found[layers.pypi_names.get(package.name) or canonicalize_name(package.name)] = package.version
     return found
 
 

@@ -19,7 +19,7 @@ from envbuilder.lock import sdists
 from envbuilder.lock.model import PythonPackage
 from envbuilder.lock.pins import require_listed
 from envbuilder.lock.pylock import package_of
-from envbuilder.lock.recipe import load_recipe
+from envbuilder.matrix.packages import load_layers, load_package
 from envbuilder.matrix.stack import Extras, Specs, Stack
 from envbuilder.matrix.versions import build_tag
 from envbuilder.sources.download import download
@@ -30,18 +30,11 @@ from envbuilder.support.errors import EnvbuilderError, Refused
 from envbuilder.support.progress import Reporter
 
 _UNBUILDABLE = re.compile(r"Failed to (?:download and )?build `([\w.-]+)(?:==([^`]+)| @ (?!git\+)([^`]+))`")
-_NVIDIA = ("nvidia-", "cuda-")
 _FIXED = ("torch", "triton", "deepspeed", "bitsandbytes")
 
 
 def _name(requirement: str) -> str:
     return canonicalize_name(Requirement(requirement).name)
-
-
-def _group(name: str) -> str:
-    if name.startswith(_NVIDIA) and name != "nvidia-ml-py":
-        return "nvidia"
-    return "torch" if name in ("torch", "triton") else "stack"
 
 
 def _exact(filename: str) -> str:
@@ -85,7 +78,7 @@ class WheelSolve:
             source = "pytorch" if name in self.from_torch_index else package.source
             if extras.indexes and name not in own and source == "pypi" and self._from_index(package, extras):
                 source = "url"
-            group = _group(name) if name in own else "extras"
+            group = load_layers().group(name) if name in own else "extras"
             updated.append(package.model_copy(update={"source": source, "group": group}))
         # Source packages are built in the lock's order.
         return tuple(
@@ -125,7 +118,8 @@ class WheelSolve:
         return self._solve(self.constraints + wanted)
 
     def _solve_extras(self, own: Mapping[str, PythonPackage], extras: Extras) -> dict[str, PythonPackage]:
-        fixed = {name: package for name, package in own.items() if name in _FIXED or _group(name) == "nvidia"}
+        group = load_layers().group
+        fixed = {name: package for name, package in own.items() if name in _FIXED or group(name) == "nvidia"}
         for text in extras.wheels:
             if Requirement(text).url and _name(text) in fixed:
                 raise Refused(f"The extra `{text}` would replace the stack's own {_name(text)}.")
@@ -138,13 +132,13 @@ class WheelSolve:
         constraints = [*self.constraints, *held, *extras.constraints]
         preferences = {name: package.version for name, package in own.items()}
         packages = self._solve(constraints, preferences=preferences)
-        recipe = load_recipe()
-        for name, need in recipe.under_deepspeed.items():
-            if name in packages and need not in packages:
-                self.reporter.say(f"note: {name} needs {need} to work with DeepSpeed, so that is locked too")
-                self.requirements.append(need)
-                packages = self._solve(constraints, preferences=preferences)
-        companions = [name for name in recipe.torch_index_companions if name in packages]
+        for name in list(packages):
+            for need, purpose in load_package(name).requires.items():
+                if need not in packages:
+                    self.reporter.say(f"note: {name} needs {need} {purpose}, so that is locked too")
+                    self.requirements.append(need)
+                    packages = self._solve(constraints, preferences=preferences)
+        companions = [name for name in packages if load_package(name).torch_index]
         if self.from_torch_index and companions:
             for name in companions:
                 self._take_from_torch_index(name, packages[name].version)

@@ -1,15 +1,16 @@
-"""matrices/packages/NAME.toml: all that envbuilder knows of one package. A file is read when it is asked for."""
+"""What envbuilder knows of packages: matrices/packages/NAME.toml and layers.toml, each read when asked for."""
 
+import fnmatch
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import AfterValidator, Field
 
-from envbuilder.matrix.data import Text, read
+from envbuilder.matrix.data import R, Text, read
 from envbuilder.support.paths import matrices_dirs
 from envbuilder.support.record import Record
 
@@ -61,6 +62,15 @@ class Package(Record):
     checks: tuple[Check, ...] = ()
 
 
+class Layers(Record):
+    conda_refused: tuple[str, ...] = ()
+    groups: dict[str, Literal["nvidia", "torch", "stack"]] = Field(default_factory=dict)
+    pypi_names: dict[str, str] = Field(default_factory=dict)
+
+    def group(self, name: str) -> str:
+        return next((group for like, group in self.groups.items() if fnmatch.fnmatch(name, like)), "stack")
+
+
 @functools.cache
 def _files(folders: tuple[Path, ...]) -> dict[str, Path]:
     paths = (path for folder in reversed(folders) for path in sorted(folder.glob("packages/*.toml")))
@@ -68,14 +78,25 @@ def _files(folders: tuple[Path, ...]) -> dict[str, Path]:
 
 
 @functools.cache
-def _load(path: Path | None) -> Package:
-    return read(Package, path) if path else Package()
+def _read(model: type[Record], path: Path) -> Record:
+    return read(model, path)
+
+
+def read_facts(model: type[R], name: str) -> R:
+    """A file of the chosen matrix folder or, where that has none, of the shipped one."""
+    path = next(folder / name for folder in matrices_dirs() if (folder / name).exists())
+    return cast(R, _read(model, path))
+
+
+def load_layers() -> Layers:
+    return read_facts(Layers, "layers.toml")
 
 
 def load_package(name: str) -> Package:
     """A package with no file has the defaults."""
-    return _load(_files(matrices_dirs()).get(canonicalize_name(name)))
+    path = _files(matrices_dirs()).get(canonicalize_name(name))
+    return cast(Package, _read(Package, path)) if path else Package()
 
 
 def load_packages() -> dict[str, Package]:
-    return {name: _load(path) for name, path in sorted(_files(matrices_dirs()).items())}
+    return {name: load_package(name) for name in sorted(_files(matrices_dirs()))}

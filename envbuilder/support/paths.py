@@ -21,10 +21,6 @@ def matrices_dirs() -> tuple[Path, ...]:
     return matrices_dir(), _shipped("matrices")
 
 
-def matrices_file(name: str) -> Path:
-    return next(folder / name for folder in matrices_dirs() if (folder / name).exists())
-
-
 def templates_dir() -> Path:
     return _shipped("templates")
 

@@ -37,13 +37,10 @@ conda = ["python={{python}}", "cuda-version={{cuda}}", "packaging"]
 wheels = ["triton=={{triton}}", "bitsandbytes=={{bitsandbytes}}", "numpy"]
 preferences = ["numpy=={{numpy}}"]
 """
-RECIPE = """
+OPS = """
 cpu = "x86-64"
 cpu_flags = []
 always = []
-conda_refused = ["pytorch"]
-torch_index_companions = ["torchvision"]
-under_deepspeed = { accelerate = "transformers" }
 """
 # Like the real one, it cannot run before torch is installed. A file beside the made folder steers it.
 DEEPSPEED_SETUP = """
@@ -143,7 +140,7 @@ class Tiny:
         for folder in (self.home, self.matrices, self.launcher.parent):
             folder.mkdir()
         (self.matrices / "stacks.toml").write_text(STACKS)
-        (self.matrices / "recipe.toml").write_text(RECIPE)
+        (self.matrices / "ops.toml").write_text(OPS)
         self.launcher.write_text(
             f"#!{sys.executable}\n" + Path(__file__).with_name("launcher.py").read_text()
         )

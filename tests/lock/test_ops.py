@@ -17,13 +17,13 @@ def test_ops_add_to_the_checked_three():
 
 
 def test_all_is_every_op_that_is_not_refused():
-    recipe = load_recipe()
+    table = load_recipe()
     for stack in load_matrix().rows():
-        names = recipe.settings(stack, ["all"], native=False).names
-        assert set(recipe.always) < set(names)
-        for name in recipe.ops.keys() - names:
+        names = table.settings(stack, ["all"], native=False).names
+        assert set(table.always) < set(names)
+        for name in table.ops.keys() - names:
             with pytest.raises(Refused, match=f"{name} cannot be built"):
-                recipe.settings(stack, [name], native=False)
+                table.settings(stack, [name], native=False)
 
 
 def test_an_unknown_op_lists_the_known():

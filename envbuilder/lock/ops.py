@@ -1,18 +1,15 @@
-"""matrices/recipe.toml: which ops a stack can build, and the facts that locking and building need."""
+"""matrices/ops.toml: which of DeepSpeed's ops a stack can build, and how."""
 
-import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from envbuilder.lock.model import NATIVE, OpSettings
+from envbuilder.matrix.packages import read_facts
 from envbuilder.matrix.stack import Stack
 from envbuilder.support.errors import BadInput, Refused
-from envbuilder.support.files import read_toml
-from envbuilder.support.paths import matrices_dir
-from envbuilder.support.record import Record, first_problem
+from envbuilder.support.record import Record
 
 ALL = "all"
 
@@ -40,16 +37,12 @@ class Op(Record):
         return None
 
 
-class Recipe(Record):
+class OpTable(Record):
     cpu: str
     cpu_flags: tuple[str, ...]
     always: tuple[str, ...]
     joined: tuple[str, ...] = ()
     one_ptx: tuple[str, ...] = ()
-    torch_index_companions: tuple[str, ...] = ()
-    under_deepspeed: dict[str, str] = Field(default_factory=dict)
-    conda_refused: tuple[str, ...] = ()
-    pypi_names: dict[str, str] = Field(default_factory=dict)
     ops: dict[str, Op] = Field(default_factory=dict)
 
     def unbuildable(self, stack: Stack) -> dict[str, str]:
@@ -72,13 +65,5 @@ class Recipe(Record):
         return OpSettings(names=tuple(sorted(names)), cpu=NATIVE if native else self.cpu)
 
 
-@functools.cache
-def _load(path: Path) -> Recipe:
-    try:
-        return Recipe(**read_toml(path))
-    except ValidationError as error:
-        raise BadInput(f"{path}: {first_problem(error)}") from None
-
-
-def load_recipe() -> Recipe:
-    return _load(matrices_dir() / "recipe.toml")
+def load_ops() -> OpTable:
+    return read_facts(OpTable, "ops.toml")
