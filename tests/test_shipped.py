@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from envbuilder.certificate.model import read_certificate
+from envbuilder.lock.ops import load_ops
 from envbuilder.lock.pins import read_pins
-from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import load_matrix, markdown_grid
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 def test_a_rows_pins_give_the_digest_in_its_certificate(path):
     """The digest is worked out here as docs/locks.md describes it."""
     certificate, stack = read_certificate(path), load_matrix().stack(path.parent.name)
-    pins, ops = read_pins(stack.id), load_recipe().settings(stack, (), native=False)
+    pins, ops = read_pins(stack.id), load_ops().settings(stack, (), native=False)
     subject = {
         layer: sorted([name, pins.hashes[name]] for name in getattr(pins, layer))
         for layer in ("conda", "python")

@@ -8,8 +8,8 @@ from packaging.utils import canonicalize_name
 from envbuilder.lock.conda import solve_conda
 from envbuilder.lock.model import CondaPackage, Lock, OpSettings
 from envbuilder.lock.pins import Pins
-from envbuilder.matrix.packages import load_layers
 from envbuilder.lock.wheels import WheelSolve
+from envbuilder.matrix.packages import load_layers
 from envbuilder.matrix.stack import Extras, Specs, Stack
 from envbuilder.sources.mirrors import Sources
 from envbuilder.sources.uv_tool import Resolver

@@ -2,7 +2,7 @@ import pytest
 
 from envbuilder.install.wheel_cache import build_key
 from envbuilder.lock.file import read_lock
-from envbuilder.lock.recipe import load_recipe
+from envbuilder.lock.ops import load_ops
 from envbuilder.matrix import load_matrix
 from envbuilder.support.errors import BadInput, Refused
 from tests.lock.test_file import STORED
@@ -11,13 +11,13 @@ STACK = load_matrix().stack("torch2.4.1-cu121-cuda12.4-py3.11")
 
 
 def test_ops_add_to_the_checked_three():
-    settings = load_recipe().settings(STACK, ["Fused-Lamb, cpu_lion"], native=False)
+    settings = load_ops().settings(STACK, ["Fused-Lamb, cpu_lion"], native=False)
     assert settings.names == ("async_io", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb")
     assert settings.cpu == "x86-64-v3"
 
 
 def test_all_is_every_op_that_is_not_refused():
-    table = load_recipe()
+    table = load_ops()
     for stack in load_matrix().rows():
         names = table.settings(stack, ["all"], native=False).names
         assert set(table.always) < set(names)
@@ -28,7 +28,7 @@ def test_all_is_every_op_that_is_not_refused():
 
 def test_an_unknown_op_lists_the_known():
     with pytest.raises(BadInput) as caught:
-        load_recipe().settings(STACK, ["fused_adma"], native=False)
+        load_ops().settings(STACK, ["fused_adma"], native=False)
     assert "fused_adam" in caught.value.hint
 
 

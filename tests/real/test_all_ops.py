@@ -1,4 +1,4 @@
-"""Every op that matrices/recipe.toml calls buildable is built, loads, and holds its machine code."""
+"""Every op that matrices/ops.toml calls buildable is built, loads, and holds its machine code."""
 
 import shutil
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
+from envbuilder.lock.ops import load_ops
 from envbuilder.lock.pins import format_pins, pins_path
-from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import Extras
 from envbuilder.support.paths import matrices_dir
 from envbuilder.sweep import rows
@@ -72,7 +72,7 @@ def test_a_row_is_done_only_for_its_digest_and_gpu(cli, stacks, tmp_path, monkey
     lock = Lock(
         stack=stack,
         extras=Extras(),
-        ops=load_recipe().settings(stack, (), native=False),
+        ops=load_ops().settings(stack, (), native=False),
         conda=[CondaPackage(**common, filename="a-1-0.conda", subdir="noarch", md5="")],
         python=[PythonPackage(**common, filename="a-1-py3-none-any.whl")],
     )
