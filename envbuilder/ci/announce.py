@@ -64,7 +64,7 @@ def rows(report: "Report", markdown: str) -> None:
     from envbuilder.report.merge import PENDING
     from envbuilder.report.pages import reason
 
-    for line in report.lines:
+    for line in report.rows:
         if line.fell_from or not (line.passed or line.outcome in PENDING):
             fell = f"It was {line.fell_from}." if line.fell_from else None
             _annotate(f"{line.id}: {line.outcome}", fell, reason(line))

@@ -4,15 +4,16 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from envbuilder.ci.done import digests
 from envbuilder.support.cache import PARTS
 from envbuilder.support.errors import BadInput
 from envbuilder.support.redact import redact
 from envbuilder.support.templates import render
-from envbuilder.sweep.rows import Row, Selection
+from envbuilder.sweep.rows import Selection, refuse_too_many
 
 PYTHON = "3.12"  # runs envbuilder itself. Each row has its own.
 _LABEL = re.compile(r"\w[\w .:=/@+-]*")
@@ -108,17 +109,17 @@ def _render(system: str, template: str, workflow: Workflow, **more: object) -> s
     )
 
 
-def github(workflow: Workflow) -> str:
-    return _render("github", "github", workflow)
-
-
-def gitlab(workflow: Workflow) -> str:
-    if workflow.schedule:
+def generate(system: str, workflow: Workflow, *, jobs: bool = False) -> str:
+    """The workflow for "github" or "gitlab". With `jobs`, GitLab's child pipeline."""
+    if not (rows := workflow.selection.rows()):
+        raise BadInput(f"The shard {workflow.selection.shard} has no rows.")
+    if system == "github":
+        if jobs:
+            raise BadInput("--jobs is for GitLab.")
+        refuse_too_many(rows)
+    elif jobs:  # a cache's key is fixed before its job starts, so the digests are found here
+        keys = {row: (digest or row).replace(":", "-") for row, digest in digests(rows).items()}
+        return _render(system, "gitlab-jobs", workflow, rows=rows, keys=keys)
+    elif workflow.schedule:
         raise BadInput("GitLab keeps schedules in a project's settings, so --schedule does not apply.")
-    return _render("gitlab", "gitlab", workflow)
-
-
-def gitlab_jobs(workflow: Workflow, rows: Sequence[Row], digests: Mapping[str, str | None]) -> str:
-    """The child pipeline. A cache's key is fixed before its job starts, so the digests are found here."""
-    keys = {row.id: (digests[row.id] or row.id).replace(":", "-") for row in rows}
-    return _render("gitlab", "gitlab-jobs", workflow, rows=rows, keys=keys)
+    return _render(system, system, workflow)

@@ -1,5 +1,6 @@
 """`envbuilder matrix`: many stacks at once."""
 
+import datetime
 import json
 import sys
 from enum import Enum
@@ -8,12 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from envbuilder.cli import propose
 from envbuilder.cli.certify import Require, Required, Scripts
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.stack_flags import StackFlags
 from envbuilder.support.errors import BadInput, Refused
-from envbuilder.support.progress import Reporter
+from envbuilder.support.progress import Reporter, printable
 
 if TYPE_CHECKING:
     from envbuilder.report.merge import Report
@@ -98,16 +98,12 @@ def list_rows(
     from envbuilder.sweep.rows import refuse_too_many, table
 
     selection = _select(patterns, matrix_file, shard, gpu, driver, torch_source)
-    matrix, rows = selection.matrix, selection.rows()
+    rows = selection.rows()
     if skip_done or passed:
-        from envbuilder import host
-        from envbuilder.sweep import done
+        from envbuilder.ci import done
 
-        if passed:
-            rows = done.passed(rows, passed, require.value)
-        if skip_done:
-            gpus = [matrix.parse_gpu(name) for name in gpu.split(",")] if gpu else host.hardware().gpus
-            rows = done.not_done(matrix, rows, skip_done, gpus)
+        rows = done.passed(rows, passed, require.value) if passed else rows
+        rows = done.not_done(selection, rows, skip_done) if skip_done else rows
     if form is Format.github:
         refuse_too_many(rows)
         print(json.dumps({"include": [row.fields() for row in rows]}))  # one line, as $GITHUB_OUTPUT needs
@@ -119,20 +115,20 @@ def list_rows(
         print_text("\n".join(row.id for row in rows) if form is Format.ids else table(rows))
 
 
-def _show(report: "Report", markdown: str, page: Path, as_json: bool) -> None:
+def _show(report: "Report", page: Path, as_json: bool) -> None:
     from envbuilder.ci import announce
     from envbuilder.report import pages
 
-    announce.rows(report, markdown)
+    announce.rows(report, pages.write(report, page.expanduser()))
     if as_json:
         print_json(report.to_json())
     else:
         print_text(f"{pages.text(report)}\nReport: {page / 'index.html'}")
 
 
-def _demand(report: "Report", level: str, allowed: tuple[str, ...] = ()) -> None:
+def _require(report: "Report", level: str, allowed: tuple[str, ...] = ()) -> None:
     if below := [line for line in report.below(level) if line.outcome not in allowed]:
-        Reporter().say(f"error: {len(below)} of {len(report.lines)} rows are not {level}.")
+        Reporter().say(f"error: {len(below)} of {len(report.rows)} rows are not {level}.")
         raise typer.Exit(Refused.exit_code)
 
 
@@ -182,8 +178,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Make and check every row, here or on Slurm. Run it again to resume."""
-    from envbuilder.report import pages, results
-    from envbuilder.report.merge import merge
+    from envbuilder.report import pages
+    from envbuilder.report.merge import build_report
     from envbuilder.sweep import local
     from envbuilder.sweep import slurm as on_slurm
     from envbuilder.sweep.plan import Sweep
@@ -200,14 +196,16 @@ def run(
     )
     level = "compiled"  # a machine with a GPU gives `certified` or `failed`
     if slurm:
-        cluster = on_slurm.Cluster(partition, gpus, time, account, sbatch or (), batch or 10, not no_wait)
+        cluster = on_slurm.SlurmOptions(
+            partition, gpus, time, account, sbatch or (), batch or 10, not no_wait
+        )
         on_slurm.run(sweep, cluster, Reporter())
         level = cluster.level
     else:
         local.run(sweep, Reporter(), int(gpus or 1))
-    merged = merge(results.gather([folder / row.id for row in rows]))
-    _show(merged, pages.write(merged, folder / "report"), out / "report", as_json)
-    _demand(merged, require.value if require else level, ("queued", "running") if no_wait else ())
+    merged = build_report([folder / row.id for row in rows])
+    _show(merged, out / "report", as_json)
+    _require(merged, require.value if require else level, ("queued", "running") if no_wait else ())
 
 
 @app.command(hidden=True)
@@ -259,26 +257,13 @@ def ci(
 ) -> None:
     """Print a workflow that builds, certifies, publishes and reports every row."""
     from envbuilder.ci import workflows
-    from envbuilder.sweep.rows import refuse_too_many
 
     selection = _select(patterns, matrix_file, shard, gpu, driver, torch_source)
     runners = _labels(cpu_runner), _labels(gpu_runner)
     workflow = workflows.Workflow(selection, source, require.value, *runners, push, schedule, scripts or ())
-    if not (rows := selection.rows()):
-        raise BadInput(f"The shard {shard} has no rows.")
-    if system is System.github:
-        if jobs:
-            raise BadInput("--jobs is for GitLab.")
-        refuse_too_many(rows)
-        text = workflows.github(workflow)
-    elif jobs:
-        from envbuilder.sweep.done import digests
-
-        text = workflows.gitlab_jobs(workflow, rows, digests(rows))
-    else:
-        text = workflows.gitlab(workflow)
+    text = workflows.generate(system.value, workflow, jobs=jobs)
     if as_json:
-        print_json({"system": system.value, "rows": len(rows), "workflow": text})
+        print_json({"system": system.value, "rows": len(selection.rows()), "workflow": text})
     else:
         sys.stdout.write(text)
 
@@ -306,27 +291,44 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Merge results into Markdown and one HTML page."""
-    from envbuilder.report import pages, results
-    from envbuilder.report.merge import merge, read_baseline, shipped
+    from envbuilder.report.merge import build_report
 
-    found, expected = (results.gather(paths), None) if paths else shipped()
-    expected = results.read_plan(plan) if plan else expected
-    merged = merge(found, expected, read_baseline(baseline) if baseline else None)
+    merged = build_report(paths or (), plan, baseline)
     reporter = Reporter()
     for note in merged.ignored:
         reporter.say(f"note: {note}")
-    if not merged.lines:
+    if not merged.rows:
         raise BadInput(" ".join(["No results were found.", *merged.unreadable[:3]]))
-    _show(merged, pages.write(merged, out), out, as_json)
+    _show(merged, out, as_json)
     for problem in merged.unreadable:
         reporter.say(f"error: {problem}")
     if merged.fallen:
-        reporter.say(f"error: {len(merged.fallen)} of {len(merged.lines)} rows fell against {baseline}.")
+        reporter.say(f"error: {len(merged.fallen)} of {len(merged.rows)} rows fell against {baseline}.")
         raise typer.Exit(Refused.exit_code)
     if merged.unreadable:
         raise typer.Exit(BadInput.exit_code)
     if require:
-        _demand(merged, require.value)
+        _require(merged, require.value)
 
 
-app.command()(propose.propose)
+@app.command()
+def propose(
+    index: Annotated[
+        str | None, typer.Option(metavar="URL", help="A simple index. Default: the site's PyPI mirror.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a diff that adds new releases, with their pins, to matrices/. It changes no file."""
+    from envbuilder.matrix import load_matrix
+    from envbuilder.sources.mirrors import find_sources
+    from envbuilder.sweep import propose as proposals
+
+    reporter = Reporter()
+    with reporter.step("Reading package metadata"):
+        proposal = proposals.propose(load_matrix(), index, find_sources(), datetime.date.today().isoformat())
+    if as_json:
+        print_json(proposal.model_dump(mode="json"))
+        return
+    print(printable(proposal.diff), end="")
+    for note in proposal.notes if proposal.releases else ["The matrix knows every release."]:
+        reporter.say(note)

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from envbuilder.certificate.levels import EARNED, meets
 from envbuilder.matrix import Stack, load_matrix
 from envbuilder.matrix.versions import key
-from envbuilder.report.results import Failure, Found, Result, gather, what_is_wrong
+from envbuilder.report.results import Result, ResultSet, RowFailure, gather, read_plan, what_is_wrong
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
 from envbuilder.sweep.state import State, now
@@ -29,7 +29,7 @@ def rank(outcome: str) -> int:
 
 
 @dataclass(frozen=True)
-class Line:
+class ReportRow:
     """One row of a report."""
 
     id: str
@@ -50,37 +50,37 @@ class Line:
         return list(dict.fromkeys(result.place for result in here if result.place != "no GPU"))
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[RowFailure]:
         return [failure for result in self.results for failure in result.failures]
 
 
 @dataclass(frozen=True)
 class Report:
-    lines: tuple[Line, ...]
+    rows: tuple[ReportRow, ...]
     date: str  # of the newest result
     unreadable: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
 
     @property
-    def fallen(self) -> list[Line]:
-        return [line for line in self.lines if line.fell_from]
+    def fallen(self) -> list[ReportRow]:
+        return [row for row in self.rows if row.fell_from]
 
     @property
     def counts(self) -> dict[str, int]:
-        counted = Counter(line.outcome for line in self.lines)
+        counted = Counter(row.outcome for row in self.rows)
         return dict(sorted(counted.items(), key=lambda pair: (-rank(pair[0]), pair[0] in PENDING, pair[0])))
 
-    def below(self, level: str) -> list[Line]:
-        return [line for line in self.lines if not meets(line.outcome, level)]
+    def below(self, level: str) -> list[ReportRow]:
+        return [row for row in self.rows if not meets(row.outcome, level)]
 
     def to_json(self) -> dict[str, Any]:
         rows = [
             {
-                "id": line.id,
-                "level": line.outcome,
-                "fell_from": line.fell_from,
-                "stack": line.stack.model_dump(mode="json") if line.stack else None,
-                "command": line.command,
+                "id": row.id,
+                "level": row.outcome,
+                "fell_from": row.fell_from,
+                "stack": row.stack.model_dump(mode="json") if row.stack else None,
+                "command": row.command,
                 "results": [
                     {
                         "level": result.outcome,
@@ -91,15 +91,15 @@ class Report:
                         "lock_digest": result.lock_digest,
                         "failures": [vars(failure) for failure in result.failures],
                     }
-                    for result in line.results
+                    for result in row.results
                 ],
             }
-            for line in self.lines
+            for row in self.rows
         ]
         about = {"schema": SCHEMA, "date": self.date, "counts": self.counts}
         return {
             **about,
-            "fell": [line.id for line in self.fallen],
+            "fell": [row.id for row in self.fallen],
             "unreadable": self.unreadable,
             "rows": rows,
         }
@@ -135,53 +135,51 @@ def _outcome(results: Sequence[Result]) -> str:
     return next((outcome for outcome in outcomes if not rank(outcome)), max(outcomes, key=rank))
 
 
-def _command(row: str, stack: Stack | None) -> str:
+def _command(row_id: str, stack: Stack | None) -> str:
     try:
-        usual = load_matrix().stack(row).gpus
+        usual = load_matrix().stack(row_id).gpus
     except BadInput:
         usual = ()
     targets = ["--gpu", ",".join(stack.gpus)] if stack and stack.gpus != usual else []
-    return shlex.join(["envbuilder", "make", "--id", row, *targets])
+    return shlex.join(["envbuilder", "make", "--id", row_id, *targets])
 
 
-def _line(row: str, results: Sequence[Result]) -> Line:
+def _merge_row(row_id: str, results: Sequence[Result]) -> ReportRow:
     current = _current(results)
     stack = next((result.stack for result in (*current, *results) if result.stack), None)
-    command = next((result.command for result in results if result.command), None) or _command(row, stack)
-    return Line(row, _outcome(current), stack, command, tuple(current))
+    command = next((result.command for result in results if result.command), None) or _command(row_id, stack)
+    return ReportRow(row_id, _outcome(current), stack, command, tuple(current))
 
 
-def _order(line: Line) -> tuple[object, ...]:
-    stack = line.stack
-    return (stack is None, [-part for part in key(stack.torch)] if stack else [], key(line.id), line.id)
+def _order(row: ReportRow) -> tuple[object, ...]:
+    stack = row.stack
+    return (stack is None, [-part for part in key(stack.torch)] if stack else [], key(row.id), row.id)
 
 
 def merge(
-    found: Found, plan: Sequence[Result] | None = None, baseline: Mapping[str, str] | None = None
+    found: ResultSet, plan: Sequence[Result] | None = None, baseline: Mapping[str, str] | None = None
 ) -> Report:
     """With a plan, a row that only the baseline has was dropped on purpose. Without one, it went missing."""
     by_row: dict[str, list[Result]] = {}
     planned = {result.row for result in plan or ()}
     for result in (*found.results, *(plan or ())):
         by_row.setdefault(result.label if result.label in planned else result.row, []).append(result)
-    gone = (Failure("", "The earlier report has this row, and no result was found for it now."),)
-    for row, level in (baseline or {}).items():
-        if plan is None and rank(level) and row not in by_row:
-            by_row[row] = [Result(row, "missing", "", failures=gone)]
-    lines = []
-    for row, results in by_row.items():
-        line, before = _line(row, results), (baseline or {}).get(row, "")
-        lines.append(
-            dataclasses.replace(line, fell_from=before) if rank(line.outcome) < rank(before) else line
-        )
+    gone = (RowFailure("", "The earlier report has this row, and no result was found for it now."),)
+    for row_id, level in (baseline or {}).items():
+        if plan is None and rank(level) and row_id not in by_row:
+            by_row[row_id] = [Result(row_id, "missing", "", failures=gone)]
+    rows = []
+    for row_id, results in by_row.items():
+        row, before = _merge_row(row_id, results), (baseline or {}).get(row_id, "")
+        rows.append(dataclasses.replace(row, fell_from=before) if rank(row.outcome) < rank(before) else row)
     date = max((result.date for result in found.results), default="") or now()
-    return Report(tuple(sorted(lines, key=_order)), date, tuple(found.unreadable), tuple(found.ignored))
+    return Report(tuple(sorted(rows, key=_order)), date, tuple(found.unreadable), tuple(found.ignored))
 
 
 def read_baseline(path: Path) -> dict[str, str]:
     """Each row's level in an earlier report.json, in the folder that holds one, or in a folder of results."""
     if path.is_dir() and not (path / JSON_NAME).exists():
-        levels = {line.id: line.outcome for line in merge(gather([path])).lines}
+        levels = {row.id: row.outcome for row in merge(gather([path])).rows}
         if not levels:
             raise BadInput(f"{path} holds neither a {JSON_NAME} nor any result.")
         return levels
@@ -202,9 +200,11 @@ def read_baseline(path: Path) -> dict[str, str]:
     return levels
 
 
-def shipped() -> tuple[Found, list[Result]]:
-    """The matrix's own results, and its rows."""
-    matrix = load_matrix()
-    folder = matrix.folder / "results"
-    rows = [Result(stack.id, "untested", "", stack) for stack in matrix.rows()]
-    return gather([folder] if folder.is_dir() else []), rows
+def build_report(paths: Sequence[Path], plan: Path | None = None, baseline: Path | None = None) -> Report:
+    """With no paths, of the matrix's own rows and results."""
+    expected = read_plan(plan) if plan else None
+    if not paths:
+        matrix = load_matrix()
+        paths = list(matrix.folder.glob("results"))
+        expected = expected if plan else [Result(stack.id, "untested", "", stack) for stack in matrix.rows()]
+    return merge(gather(paths), expected, read_baseline(baseline) if baseline else None)

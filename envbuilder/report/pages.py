@@ -7,7 +7,7 @@ from pathlib import Path
 
 from envbuilder import __version__
 from envbuilder.matrix.versions import build_tag, key
-from envbuilder.report.merge import JSON_NAME, PENDING, Line, Report
+from envbuilder.report.merge import JSON_NAME, PENDING, Report, ReportRow
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import write_text
 from envbuilder.support.progress import printable
@@ -40,36 +40,36 @@ def code(text: str) -> str:
     return escape(text) if re.search(r"[`|]", text) else f"`{text}`"
 
 
-def variant(line: Line) -> str:
+def variant(row: ReportRow) -> str:
     """What tells a row from the others of its cell."""
-    stack = line.stack
+    stack = row.stack
     if not stack:
-        return line.id
+        return row.id
     build = build_tag(stack.torch_cuda)
-    rest = line.id.removeprefix(f"torch{stack.torch}-{build}-cuda{stack.cuda}-").replace("-", " ")
+    rest = row.id.removeprefix(f"torch{stack.torch}-{build}-cuda{stack.cuda}-").replace("-", " ")
     return rest if stack.torch_cuda == stack.cuda else f"{build} {rest}"
 
 
-def reason(line: Line) -> str:
+def reason(row: ReportRow) -> str:
     """The first failure, in one line."""
-    if not line.failures:
+    if not row.failures:
         return ""
-    first = line.failures[0]
+    first = row.failures[0]
     return ": ".join(filter(None, (first.checks, first.cause.strip().partition("\n")[0])))
 
 
 @dataclass(frozen=True)
-class Grid:
+class _Grid:
     toolkits: list[str]
-    cells: dict[str, dict[str, list[Line]]]  # by torch, newest first, then by toolkit
+    cells: dict[str, dict[str, list[ReportRow]]]  # by torch, newest first, then by toolkit
 
 
-def _grid(report: Report) -> Grid:
-    cells: dict[str, dict[str, list[Line]]] = {}
-    for line in report.lines:
-        if line.stack:
-            cells.setdefault(line.stack.torch, {}).setdefault(line.stack.cuda, []).append(line)
-    return Grid(sorted({cuda for across in cells.values() for cuda in across}, key=key), cells)
+def _grid(report: Report) -> _Grid:
+    cells: dict[str, dict[str, list[ReportRow]]] = {}
+    for row in report.rows:
+        if row.stack:
+            cells.setdefault(row.stack.torch, {}).setdefault(row.stack.cuda, []).append(row)
+    return _Grid(sorted({cuda for across in cells.values() for cuda in across}, key=key), cells)
 
 
 def totals(report: Report) -> str:
@@ -77,21 +77,19 @@ def totals(report: Report) -> str:
 
 
 def _render(template: str, report: Report) -> str:
-    wrong = [line for line in report.lines if line.fell_from or not (line.passed or line.outcome in PENDING)]
-    wrong.sort(
-        key=lambda line: (not line.fell_from, tone(line.outcome) != "failed", line.outcome == "missing")
-    )
-    wrong_ids = {line.id for line in wrong}
+    wrong = [row for row in report.rows if row.fell_from or not (row.passed or row.outcome in PENDING)]
+    wrong.sort(key=lambda row: (not row.fell_from, tone(row.outcome) != "failed", row.outcome == "missing"))
+    wrong_ids = {row.id for row in wrong}
     return render(
         template,
         report=report,
         grid=_grid(report),
         sections={
             "Need attention": wrong,
-            "Passed": [line for line in report.lines if line.passed and line.id not in wrong_ids],
-            "No result yet": [line for line in report.lines if not line.passed and line.id not in wrong_ids],
+            "Passed": [row for row in report.rows if row.passed and row.id not in wrong_ids],
+            "No result yet": [row for row in report.rows if not row.passed and row.id not in wrong_ids],
         },
-        on_gpu=any(result.gpus for line in report.lines for result in line.results),
+        on_gpu=any(result.gpus for row in report.rows for result in row.results),
         totals=totals(report),
         mark=_MARK,
         version=__version__,
@@ -109,13 +107,13 @@ def html(report: Report) -> str:
 
 
 def text(report: Report) -> str:
-    width = max((len(line.id) for line in report.lines), default=0)
-    lines = []
-    for line in report.lines:
-        fell = f"fell from {line.fell_from}" if line.fell_from else ""
-        notes = "; ".join(filter(None, (fell, ", ".join(line.gpus), reason(line)[:200])))
-        lines.append(f"{line.id:<{width}}  {line.outcome:<13}  {notes}".rstrip())
-    return "\n".join([*lines, "", totals(report)])
+    width = max((len(row.id) for row in report.rows), default=0)
+    rows = []
+    for row in report.rows:
+        fell = f"fell from {row.fell_from}" if row.fell_from else ""
+        notes = "; ".join(filter(None, (fell, ", ".join(row.gpus), reason(row)[:200])))
+        rows.append(f"{row.id:<{width}}  {row.outcome:<13}  {notes}".rstrip())
+    return "\n".join([*rows, "", totals(report)])
 
 
 def refuse_foreign(folder: Path) -> None:

@@ -16,9 +16,9 @@ from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
 from envbuilder.support.record import first_problem
 from envbuilder.sweep import state, tasks
-from envbuilder.sweep.state import RowFolder, Status
+from envbuilder.sweep.state import RowFolder, RowStatus
 
-ANSWER = "make.json"  # what `make --json` printed in a CI job, kept as ID/STAGE/make.json
+MAKE_JSON = "make.json"  # what `make --json` printed in a CI job, kept as ID/STAGE/make.json
 _NOT_SEARCHED = ("logs", "env", "slurm")
 _UNFINISHED = {
     "planned": "The sweep has not reached this row.",
@@ -29,7 +29,7 @@ _UNFINISHED = {
 
 
 @dataclass(frozen=True)
-class Failure:
+class RowFailure:
     checks: str  # those that share this cause; empty when no check ran
     cause: str
     fix: str = ""
@@ -43,7 +43,7 @@ class Result:
     outcome: str
     date: str
     stack: Stack | None = None
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[RowFailure, ...] = ()
     command: str = ""
     checked: bool = False
     gpus: tuple[Gpu, ...] = ()
@@ -56,13 +56,13 @@ class Result:
     final: bool = False  # its date is only a file's, so no certificate is taken to be later
 
 
-def failures(certificate: Certificate) -> tuple[Failure, ...]:
+def failures(certificate: Certificate) -> tuple[RowFailure, ...]:
     causes: dict[tuple[str, str], list[str]] = {}
     for check in certificate.failures:
         causes.setdefault((check.message or check.status, check.fix), []).append(check.name)
     if certificate.level == "failed" and not causes:
-        return (Failure("", "; ".join(shortfalls(certificate))),)
-    return tuple(Failure(", ".join(names), *cause) for cause, names in causes.items())
+        return (RowFailure("", "; ".join(shortfalls(certificate))),)
+    return tuple(RowFailure(", ".join(names), *cause) for cause, names in causes.items())
 
 
 def _place(certificate: Certificate) -> str:
@@ -92,8 +92,8 @@ def _from_certificate(row: str, certificate: Certificate, command: str, label: s
     )
 
 
-def _from_status(status: Status) -> Result:
-    failure = Failure("", status.cause or _UNFINISHED.get(status.state, ""), status.fix)
+def _from_status(status: RowStatus) -> Result:
+    failure = RowFailure("", status.cause or _UNFINISHED.get(status.state, ""), status.fix)
     return Result(status.id, status.state, status.date, status.stack, (failure,), status.command)
 
 
@@ -103,24 +103,24 @@ def _is_about(certificate: Certificate, row: str) -> bool:
 
 
 @dataclass
-class Found:
+class ResultSet:
     results: list[Result] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
-    _with_slurm: list[tuple[RowFolder, Status]] = field(default_factory=list)
+    _with_slurm: list[tuple[RowFolder, RowStatus]] = field(default_factory=list)
 
     def certificate(self, path: Path, text: str, row: str | None = None, command: str = "") -> None:
         certificate = parse_certificate(text, source=str(path))
         if row and not _is_about(certificate, row):
             raise BadInput(f"{path} is not a certificate of {row}.")
         if not certificate.stack or certificate.level == "none":
-            self.ignored.append(f"{path} speaks for no row: it is of an interpreter, or of only some checks.")
+            self.ignored.append(f"{path} is for no row: it is of an interpreter, or of only some checks.")
         else:
             name, stack_id = path.parent.name, certificate.stack.id
             label = name if not row and name.startswith(f"{stack_id}-") else ""
             self.results.append(_from_certificate(row or stack_id, certificate, command, label))
 
-    def sweep_row(self, folder: RowFolder, status: Status) -> None:
+    def sweep_row(self, folder: RowFolder, status: RowStatus) -> None:
         if status.state != "checked":
             self.results.append(_from_status(status))
             return
@@ -130,19 +130,19 @@ class Found:
         except BadInput as error:
             self.results.append(_from_status(status.changed("error", error.message)))
 
-    def answer(self, path: Path) -> None:
+    def make_json(self, path: Path) -> None:
         row, stage, text = path.parent.parent.name, path.parent.name, read_text(path, limit=SIZE_LIMIT)
         outcome, failure = (
             "killed",
-            Failure("", f"The {stage} job was stopped, or ran out of time, with no result."),
+            RowFailure("", f"The {stage} job was stopped, or ran out of time, with no result."),
         )
         try:
             if '"check_set"' in text:
                 return self.certificate(path, text, row)
             said = json.loads(text)
-            outcome, failure = "error", Failure("", f"{stage}: {said['error']}", str(said.get("hint", "")))
+            outcome, failure = "error", RowFailure("", f"{stage}: {said['error']}", str(said.get("hint", "")))
         except BadInput as error:
-            outcome, failure = "error", Failure("", error.message)
+            outcome, failure = "error", RowFailure("", error.message)
         except (ValueError, KeyError, TypeError, RecursionError):
             pass
         date = time.strftime(state.DATE, time.gmtime(path.stat().st_mtime))
@@ -156,8 +156,8 @@ class Found:
                     self._with_slurm.append((folder, status))
                 else:
                     self.sweep_row(folder, status)
-            elif path.name == ANSWER and path.parent.parent.name.startswith("torch"):
-                self.answer(path)
+            elif path.name == MAKE_JSON and path.parent.parent.name.startswith("torch"):
+                self.make_json(path)
             elif (
                 named
                 or path.name == CERTIFICATE
@@ -176,7 +176,7 @@ class Found:
 
         for parent, folders, names in os.walk(top, onerror=refused):
             folders[:] = sorted(name for name in folders if name[0] != "." and name not in _NOT_SEARCHED)
-            own = [name for name in (state.NAME, ANSWER, CERTIFICATE) if name in names][:1]
+            own = [name for name in (state.NAME, MAKE_JSON, CERTIFICATE) if name in names][:1]
             for name in own or sorted(name for name in names if name.lower().endswith(".json")):
                 self.file(Path(parent, name), named=False)
 
@@ -197,8 +197,8 @@ def _looks_right(path: Path) -> bool:
     return b'"check_set"' in start and b'"checks"' in start
 
 
-def gather(paths: Sequence[Path]) -> Found:
-    found = Found()
+def gather(paths: Sequence[Path]) -> ResultSet:
+    found = ResultSet()
     for path in dict.fromkeys(path.absolute() for path in paths):
         if path.is_dir():
             found.folder(path)
@@ -219,7 +219,7 @@ def what_is_wrong(error: Exception) -> str:
 
 def read_plan(path: Path) -> list[Result]:
     """The rows that `matrix list --json` printed, each as a result that any real one replaces."""
-    missing = (Failure("", "No job left a result for this row."),)
+    missing = (RowFailure("", "No job left a result for this row."),)
     try:
         rows = json.loads(read_text(path, limit=16 * MEBIBYTE))
         if not isinstance(rows, list):

@@ -31,8 +31,8 @@ def call(
     variables: Mapping[str, str] | None = None,
 ) -> process.Finished:
     def follow(line: str) -> None:
-        if step and line.startswith("...    "):
-            step.detail = line.removeprefix("...    ")
+        if step and line.strip():
+            step.detail = " ".join(line.split())  # shown as it is. Only the child's JSON is read.
 
     return process.run(
         [*own_command(), *arguments, "--json"],

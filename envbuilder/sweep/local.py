@@ -11,10 +11,10 @@ from envbuilder.matrix import Hardware
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
+from envbuilder.sweep.cache_limit import CacheLimit
 from envbuilder.sweep.child import call, note_checks
 from envbuilder.sweep.plan import Sweep
-from envbuilder.sweep.rows import Row, has_own_targets
-from envbuilder.sweep.trimming import CacheKeeper
+from envbuilder.sweep.rows import SweepRow, has_own_targets
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ def slots(hardware: Hardware, gpus_per_row: int) -> list[Slot]:
     return found or [Slot(hardware, {})]
 
 
-def _passed_here(sweep: Sweep, row: Row, hardware: Hardware, gpus_per_row: int) -> bool:
-    found = sweep.standing(row)
+def _passed_here(sweep: Sweep, row: SweepRow, hardware: Hardware, gpus_per_row: int) -> bool:
+    found = sweep.kept_certificate(row)
     return (
         found is not None
         and meets(found.level, best_level(hardware))
@@ -54,7 +54,7 @@ def _passed_here(sweep: Sweep, row: Row, hardware: Hardware, gpus_per_row: int) 
     )
 
 
-def _make(sweep: Sweep, row: Row, slot: Slot, reporter: Reporter) -> None:
+def _make(sweep: Sweep, row: SweepRow, slot: Slot, reporter: Reporter) -> None:
     folder = sweep.folder(row)
     try:
         with sweep.working_on(row, "running", reporter) as step:
@@ -77,7 +77,7 @@ def run(sweep: Sweep, reporter: Reporter, gpus_per_row: int = 1) -> None:
     places = slots(hardware, gpus_per_row)
     sweep.claim()
     waiting = deque(sweep.rows)
-    keeper = CacheKeeper(sweep.cache_limit, reporter)
+    limit = CacheLimit(sweep.cache_limit, reporter)
 
     def drain(slot: Slot) -> None:
         while True:
@@ -92,9 +92,9 @@ def run(sweep: Sweep, reporter: Reporter, gpus_per_row: int = 1) -> None:
                     folder.delete_environment()
                     reporter.say(f"kept   {sweep.title(row)}: {folder.outcome()}")
                 else:
-                    with keeper.row():
+                    with limit.row():
                         _make(sweep, row, slot, reporter)
                 sweep.record_row(row, reporter)
 
     process.together([functools.partial(drain, slot) for slot in places])
-    keeper.trim()
+    limit.trim()

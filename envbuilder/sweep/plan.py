@@ -1,8 +1,9 @@
-"""What a sweep is asked to do, and what an earlier one has left standing."""
+"""What a sweep is asked to do, what it keeps from an earlier one, and what it records in a matrix."""
 
 import contextlib
 import functools
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,21 +13,21 @@ from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.install.preflight import check_prefix
 from envbuilder.lock.file import read_lock
-from envbuilder.lock.pins import read_pins
+from envbuilder.lock.pins import format_pins, pins_path, read_pins
 from envbuilder.lock.recipe import load_recipe
-from envbuilder.matrix import Matrix
-from envbuilder.support.errors import EnvbuilderError
+from envbuilder.matrix import Extras, Matrix
+from envbuilder.support.errors import BadInput, EnvbuilderError
+from envbuilder.support.files import read_text, write_text
 from envbuilder.support.progress import Reporter, Step
-from envbuilder.sweep.record import record, refuse_unrecordable
-from envbuilder.sweep.rows import Row
-from envbuilder.sweep.state import RowFolder, State, Status
+from envbuilder.sweep.rows import SweepRow
+from envbuilder.sweep.state import RowFolder, RowStatus, State
 from envbuilder.workflow.folder import Folder
 
 
 @dataclass(frozen=True)
 class Sweep:
     matrix: Matrix
-    rows: Sequence[Row]
+    rows: Sequence[SweepRow]
     out: Path
     again: bool = False
     use_pins: bool = True
@@ -34,27 +35,27 @@ class Sweep:
     record: Path | None = None
     cache_limit: float = float("inf")  # bytes
 
-    def folder(self, row: Row) -> RowFolder:
+    def folder(self, row: SweepRow) -> RowFolder:
         return RowFolder(self.out / row.id)
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
         return {row.id: number for number, row in enumerate(self.rows, 1)}
 
-    def title(self, row: Row) -> str:
+    def title(self, row: SweepRow) -> str:
         return f"[{self._numbers[row.id]}/{len(self.rows)}] {row.id}"
 
-    def planned(self, row: Row) -> Status:
+    def planned(self, row: SweepRow) -> RowStatus:
         asked = (row.stack, row.extras, self.matrix.specs(row.stack))
         text = "".join(part.model_dump_json() for part in asked).encode()
         inputs = hashlib.sha256(b"\0".join([text, *(script.read_bytes() for script in self.scripts)]))
-        return Status(id=row.id, stack=row.stack, command=row.command, inputs=inputs.hexdigest())
+        return RowStatus(id=row.id, stack=row.stack, command=row.command, inputs=inputs.hexdigest())
 
     def claim(self) -> None:
         """Refuse bad input before any work, and write down every row, so that none can go missing."""
         check_scripts(self.scripts)
         if self.record:
-            refuse_unrecordable(self.rows, self.record)
+            _refuse_unrecordable(self.rows, self.record)
         for row in self.rows:
             check_prefix(Folder(self.out / row.id).next_prefix)
         for row in self.rows:
@@ -64,11 +65,11 @@ class Sweep:
     def check_flags(self) -> list[str]:
         return [flag for script in self.scripts for flag in ("--check", str(script.absolute()))]
 
-    def make(self, row: Row) -> list[str]:
+    def make(self, row: SweepRow) -> list[str]:
         pins = [] if self.use_pins else ["--no-pins"]
         return ["make", *row.flags, "--out", str(self.out / row.id), "--update", *pins]
 
-    def standing(self, row: Row) -> Certificate | None:
+    def kept_certificate(self, row: SweepRow) -> Certificate | None:
         """The certificate of an earlier run, if it is for the row as it is today. It needs no network."""
         folder = self.folder(row)
         status = folder.status()
@@ -85,7 +86,7 @@ class Sweep:
         return found if current else None
 
     @contextlib.contextmanager
-    def working_on(self, row: Row, state: State, reporter: Reporter) -> Iterator[Step]:
+    def working_on(self, row: SweepRow, state: State, reporter: Reporter) -> Iterator[Step]:
         folder = self.folder(row)
         folder.begin(self.planned(row), state)
         with reporter.step(self.title(row)) as step:
@@ -97,6 +98,41 @@ class Sweep:
             step.detail = folder.outcome()
             step.failed = step.detail != "built" and not meets(step.detail, "compiled")
 
-    def record_row(self, row: Row, reporter: Reporter) -> None:
+    def record_row(self, row: SweepRow, reporter: Reporter) -> None:
         if self.record:
-            record(self.folder(row), self.record, reporter)
+            _record(self.folder(row), self.record, reporter)
+
+
+def _refuse_unrecordable(rows: Sequence[SweepRow], matrices: Path) -> None:
+    if not (matrices / "stacks.toml").is_file():
+        raise BadInput(f"--record takes a matrix's folder, and {matrices} has no stacks.toml.")
+    for row in rows:
+        if row.id != row.stack.id or row.extras != Extras():
+            raise BadInput(
+                f"{row.id} has extras or GPUs of its own, and pins are those of a stack alone.",
+                hint="Leave out --record, or --matrix.",
+            )
+
+
+def _gpu_slug(certificate: Certificate) -> str:
+    names = "-".join(sorted({gpu.name for gpu in certificate.tested_gpus or certificate.host.gpus}))
+    slug = re.sub(r"[^a-z0-9]+", "-", names.lower()).strip("-")
+    return slug or ("unknown-gpu" if certificate.host.gpu_present else "no-gpu")
+
+
+def _record(folder: RowFolder, matrices: Path, reporter: Reporter) -> None:
+    certificate = folder.certificate() if folder.status().state == "checked" else None
+    if not certificate:
+        reporter.say(f"note: {folder.id} has no certificate, so {matrices} keeps what it had for it")
+        return
+    lock = read_lock(folder.lock_file)
+    pins, path = format_pins(lock), pins_path(lock.stack.id, matrices)
+    results = matrices / "results" / lock.stack.id
+    mine = results / f"{_gpu_slug(certificate)}.json"
+    if path.exists() and set(read_text(path).split()) != set(pins.split()):
+        for other in results.glob("*.json"):
+            other.unlink()
+            if other != mine:
+                reporter.say(f"note: removed {other}, which was for the files that were pinned before")
+    write_text(path, pins)
+    write_text(mine, certificate.to_json())

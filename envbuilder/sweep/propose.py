@@ -14,11 +14,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from envbuilder.inside.arch import MACHINE
 from envbuilder.matrix import Matrix
 from envbuilder.matrix.versions import key, minor, within
 from envbuilder.project.model import COMPANIONS
 from envbuilder.sources.mirrors import Sources, public
-from envbuilder.support.errors import Unavailable
+from envbuilder.support.errors import BadInput, Unavailable
 from envbuilder.support.files import read_text
 from envbuilder.support.record import Record
 
@@ -37,7 +38,7 @@ class Proposal(Record):
 
 @dataclass
 class _Release:
-    wheel: str | None = None  # a Linux x86-64 one
+    wheel: str | None = None  # one for our platform
     pythons: set[str] = field(default_factory=set)
 
 
@@ -70,7 +71,7 @@ class _Index:
                 file = _FILE.fullmatch(unquote(urlsplit(url).path.rpartition("/")[2]))
                 if file and "data-yanked" not in anchor:
                     release, tags = found.setdefault(file["version"], _Release()), file["tags"] or ""
-                    if re.search(r"linux.*x86_64|-any$", tags):
+                    if re.search(rf"linux.*{MACHINE}|-any$", tags):
                         release.wheel = release.wheel or url
                         release.pythons.update(f"3.{n}" for n in re.findall(r"cp3(\d+)-cp3\d+m?-", tags))
             if not found:
@@ -179,8 +180,12 @@ def _with_row(text: str, matrix: Matrix, releases: Mapping[str, Mapping[str, Col
     return after.sub(lambda line: f"{line[0]}  {_inline(row)},\n", text, count=1)
 
 
-def propose(matrix: Matrix, index_url: str, sources: Sources, today: str) -> Proposal:
-    index = _Index(index_url, sources)
+def propose(matrix: Matrix, index_url: str | None, sources: Sources, today: str) -> Proposal:
+    if not (url := index_url or sources.pypi):
+        raise BadInput(
+            "No package index is set.", hint="Give PyPI's simple index, or a mirror of it, with --index."
+        )
+    index = _Index(url, sources)
     known = matrix.catalog.known
     releases: dict[str, dict[str, Columns]] = {}
     for package in _FOLLOWED:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from envbuilder.matrix import Entry, Extras, Matrix, Request, Stack, serves
+from envbuilder.matrix import MatrixRow, Extras, Matrix, Request, Stack, serves
 from envbuilder.matrix.gpus import ascending
 from envbuilder.support.errors import BadInput
 
@@ -16,7 +16,7 @@ GITHUB_JOBS = 256  # the most that one job's matrix may have
 
 
 @dataclass(frozen=True)
-class Row:
+class SweepRow:
     id: str
     stack: Stack
     extras: Extras
@@ -87,7 +87,7 @@ class Selection:
         }
         return [*self.patterns, *(str(word) for pair in named.items() if pair[1] for word in pair)]
 
-    def _row(self, entry: Entry, capabilities: Sequence[str]) -> Row | None:
+    def _row(self, entry: MatrixRow, capabilities: Sequence[str]) -> SweepRow | None:
         stack, flags = entry.stack, ["--id", entry.id]
         flags += ["--matrix", str(self.matrix_file)] if self.matrix_file else []
         if unserved := [gpu for gpu in capabilities if not serves(stack.gpus, gpu)]:
@@ -95,9 +95,9 @@ class Selection:
                 return None
             stack = stack.model_copy(update={"gpus": ascending((*stack.gpus, *unserved))})
             flags += ["--gpu", ",".join(stack.gpus)]
-        return Row(entry.id, stack, entry.extras, tuple(flags))
+        return SweepRow(entry.id, stack, entry.extras, tuple(flags))
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[SweepRow]:
         narrowed = self.request != Request()
         entries = self.matrix.matching(self.request) if narrowed else self.matrix.entries().rows
         capabilities = self.matrix.capabilities(self.request)
@@ -109,7 +109,7 @@ class Selection:
         return [rows[row_id] for row_id in choose(list(rows), self.patterns, self.shard)]
 
 
-def refuse_too_many(rows: Sequence[Row]) -> None:
+def refuse_too_many(rows: Sequence[SweepRow]) -> None:
     if len(rows) > GITHUB_JOBS:
         shards = math.ceil(len(rows) / GITHUB_JOBS)
         raise BadInput(
@@ -118,7 +118,7 @@ def refuse_too_many(rows: Sequence[Row]) -> None:
         )
 
 
-def table(rows: Sequence[Row]) -> str:
+def table(rows: Sequence[SweepRow]) -> str:
     width = max(len(row.id) for row in rows)
     lines = [
         ("id", "DeepSpeed", "targets"),

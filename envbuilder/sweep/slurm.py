@@ -14,10 +14,10 @@ from envbuilder.support.files import write_text
 from envbuilder.support.progress import Reporter
 from envbuilder.support.templates import render
 from envbuilder.sweep import child, tasks
+from envbuilder.sweep.cache_limit import CacheLimit
 from envbuilder.sweep.plan import Sweep
-from envbuilder.sweep.rows import Row
+from envbuilder.sweep.rows import SweepRow
 from envbuilder.sweep.state import RowFolder
-from envbuilder.sweep.trimming import CacheKeeper
 
 _SBATCH_SECONDS = 300
 _LONGEST_PAUSE = 30.0  # between questions to a controller that others share
@@ -26,7 +26,7 @@ _LATE_FILE_SECONDS = 90.0  # NFS may show a replaced file's old content for a mi
 
 
 @dataclass(frozen=True)
-class Cluster:
+class SlurmOptions:
     partition: str | None = None
     gpus: str | None = None  # "1" or "h100:2", for each task
     time: str | None = None
@@ -58,7 +58,7 @@ def _refusal(answer: process.Finished) -> str:
     return " ".join(answer.output.split()) or "sbatch did not answer."
 
 
-def _try_out(cluster: Cluster) -> None:
+def _try_out(cluster: SlurmOptions) -> None:
     """A wrong partition is found now, not after hours of building."""
     if stray := [option for option in cluster.more if not option.startswith("-")]:
         raise BadInput(f"--sbatch takes one whole option, as in --sbatch=--mem=32G, not {stray[0]!r}.")
@@ -72,7 +72,7 @@ def _try_out(cluster: Cluster) -> None:
         raise (Unavailable if away else BadInput)(f"Slurm refuses the job: {_refusal(answer)}")
 
 
-def _build(sweep: Sweep, row: Row, reporter: Reporter) -> bool:
+def _build(sweep: Sweep, row: SweepRow, reporter: Reporter) -> bool:
     folder, built = sweep.folder(row), False
     with folder.held():
         try:
@@ -88,7 +88,7 @@ def _build(sweep: Sweep, row: Row, reporter: Reporter) -> bool:
     return built
 
 
-def _submit(sweep: Sweep, rows: Sequence[Row], cluster: Cluster, reporter: Reporter) -> None:
+def _submit(sweep: Sweep, rows: Sequence[SweepRow], cluster: SlurmOptions, reporter: Reporter) -> None:
     """Rows name their array before it exists, so no task can start, or be lost, without a record."""
     name, folders = f"envbuilder-{os.urandom(5).hex()}", [sweep.folder(row) for row in rows]
     script = sweep.out / "slurm" / f"{name}.sh"
@@ -115,7 +115,7 @@ def _submit(sweep: Sweep, rows: Sequence[Row], cluster: Cluster, reporter: Repor
     reporter.say(f"Submitted array {answer.stdout.strip().split(';')[0]} ({name}), with {len(rows)} task(s)")
 
 
-def _end(folder: RowFolder, known: dict[str, tasks.Task]) -> bool:
+def _end(folder: RowFolder, known: dict[str, tasks.SlurmTask]) -> bool:
     """Whether Slurm is done with the row. If so, its record says how, and its environment is gone."""
     status, task = folder.status(), known.get(folder.status().job)
     if status.in_slurm:
@@ -129,7 +129,7 @@ def _end(folder: RowFolder, known: dict[str, tasks.Task]) -> bool:
     return True
 
 
-def _wait(sweep: Sweep, rows: Sequence[Row], reporter: Reporter) -> None:
+def _wait(sweep: Sweep, rows: Sequence[SweepRow], reporter: Reporter) -> None:
     waiting, pause, answered = list(rows), 0.5, time.monotonic()
     first_seen: dict[str, float] = {}
     with reporter.step("Wait for Slurm") as step:
@@ -156,7 +156,7 @@ def _wait(sweep: Sweep, rows: Sequence[Row], reporter: Reporter) -> None:
             step.detail = f"{len(rows) - len(waiting)} of {len(rows)} ended"
 
 
-def _still_in_slurm(sweep: Sweep) -> list[Row]:
+def _still_in_slurm(sweep: Sweep) -> list[SweepRow]:
     handed = [row for row in sweep.rows if sweep.folder(row).status().in_slurm]
     known = tasks.query([sweep.folder(row).status().job for row in handed]) if handed else {}
     if known is None:
@@ -164,17 +164,17 @@ def _still_in_slurm(sweep: Sweep) -> list[Row]:
     return [row for row in handed if not _end(sweep.folder(row), known)]
 
 
-def _passed(sweep: Sweep, row: Row, cluster: Cluster) -> bool:
-    found = sweep.standing(row)
+def _passed(sweep: Sweep, row: SweepRow, cluster: SlurmOptions) -> bool:
+    found = sweep.kept_certificate(row)
     return found is not None and meets(found.level, cluster.level)
 
 
-def run(sweep: Sweep, cluster: Cluster, reporter: Reporter) -> None:
+def run(sweep: Sweep, cluster: SlurmOptions, reporter: Reporter) -> None:
     _try_out(cluster)
     sweep.claim()
     if cluster.level != "certified":
         reporter.say("note: no GPU is asked for (--gpus), so rows can reach `compiled` at best")
-    keeper, out, built = CacheKeeper(sweep.cache_limit, reporter), _still_in_slurm(sweep), list[Row]()
+    limit, out, built = CacheLimit(sweep.cache_limit, reporter), _still_in_slurm(sweep), list[SweepRow]()
 
     def hand_over() -> None:
         if built:
@@ -193,7 +193,7 @@ def run(sweep: Sweep, cluster: Cluster, reporter: Reporter) -> None:
                 continue
             if len(built) + (len(out) if cluster.wait else 0) >= cluster.batch:
                 hand_over()
-            keeper.trim()
+            limit.trim()
             if _build(sweep, row, reporter):
                 built.append(row)
         hand_over()
@@ -206,7 +206,7 @@ def run(sweep: Sweep, cluster: Cluster, reporter: Reporter) -> None:
         for name in sorted(names):
             reporter.say(f"note: submitted tasks go on. To end them: scancel --name={name}")
         raise
-    keeper.trim()
+    limit.trim()
 
 
 def task(path: Path, job: str, flags: Sequence[str], reporter: Reporter) -> str:

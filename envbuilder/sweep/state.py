@@ -29,7 +29,7 @@ State = Literal[
     "built",
     "queued",
     "running",
-    "checked",  # the only state in which the folder's certificate speaks for the row
+    "checked",  # the only state in which the folder's certificate counts
     "error",
     "unfit",
     "interrupted",
@@ -45,7 +45,7 @@ def now() -> str:
     return time.strftime(DATE, time.gmtime())
 
 
-class Status(Record):
+class RowStatus(Record):
     """A stored format: a report reads those that older sweeps wrote."""
 
     model_config = ConfigDict(populate_by_name=True)
@@ -67,19 +67,19 @@ class Status(Record):
     def in_slurm(self) -> bool:
         return bool(self.job) and self.state in ("queued", "running")
 
-    def changed(self, state: State, cause: str = "", fix: str = "") -> "Status":
+    def changed(self, state: State, cause: str = "", fix: str = "") -> "RowStatus":
         return self.model_copy(update={"state": state, "date": now(), "cause": cause, "fix": fix})
 
     def to_json(self) -> str:
         return self.model_dump_json(by_alias=True, indent=2) + "\n"
 
 
-def read_status(path: Path) -> Status:
+def read_status(path: Path) -> RowStatus:
     try:
         document = json.loads(read_text(path))
         if isinstance(document, dict) and document.get("schema", SCHEMA) != SCHEMA:
             raise BadInput(f"{path} is from a newer envbuilder.", hint="Upgrade envbuilder.")
-        return Status.model_validate(document)
+        return RowStatus.model_validate(document)
     except ValidationError as error:
         raise BadInput(f"{path} is not a sweep's record of a row: {first_problem(error)}.") from None
     except (ValueError, RecursionError) as error:
@@ -93,7 +93,7 @@ class RowFolder:
         self.lock_file = path / "conda-lock.yml"
         self.logs = path / "logs"
 
-    def claim(self, planned: Status) -> None:
+    def claim(self, planned: RowStatus) -> None:
         """A sweep deletes environments, so it takes over no folder that it did not start."""
         if (self.path / NAME).exists():
             self.status()
@@ -115,25 +115,25 @@ class RowFolder:
         with guard:
             yield
 
-    def status(self) -> Status:
+    def status(self) -> RowStatus:
         status = read_status(self.path / NAME)
         if status.in_slurm and (self.path / ENDED).exists():
             ended = read_status(self.path / ENDED)
             return ended if ended.job == status.job else status
         return status
 
-    def write(self, status: Status) -> None:
+    def write(self, status: RowStatus) -> None:
         write_text(self.path / NAME, status.to_json())
 
-    def end_task(self, ended: Status) -> None:
+    def end_task(self, ended: RowStatus) -> None:
         """Kept beside row.json: over NFS, a task's own result can arrive after Slurm says that it ended."""
         write_text(self.path / ENDED, ended.to_json())
 
     def task_log(self, job: str) -> Path:
         return self.path.parent / "slurm" / f"{job}.log"
 
-    def begin(self, planned: Status, state: State) -> None:
-        """The status goes first, so that no crash leaves an older pass speaking for this run."""
+    def begin(self, planned: RowStatus, state: State) -> None:
+        """The status goes first, so that no crash leaves an older pass in place of this run's result."""
         self.write(planned.changed(state))
         store.begin(self.path)
 

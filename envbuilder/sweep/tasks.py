@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from envbuilder.support import process
-from envbuilder.sweep.state import RowFolder, State, Status
+from envbuilder.sweep.state import RowFolder, RowStatus, State
 
 _SECONDS = 60
 _MORE_MEMORY = "Ask for more memory, as in --sbatch=--mem=32G."
@@ -33,13 +33,13 @@ _LAST_WORDS = {
 
 
 @dataclass(frozen=True)
-class Task:
+class SlurmTask:
     id: str  # as Slurm's commands take it: 4711_3
     state: str
     reason: str = ""
 
 
-def _ask(command: Sequence[str]) -> dict[str, Task] | None:
+def _ask(command: Sequence[str]) -> dict[str, SlurmTask] | None:
     """By job, as row.json names them. None when Slurm does not answer."""
     if not shutil.which(command[0]):
         return None
@@ -47,11 +47,11 @@ def _ask(command: Sequence[str]) -> dict[str, Task] | None:
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SACCT_"))}
     answer = process.run(command, env=env, capture=True, timeout=_SECONDS)
     lines = re.findall(r"(?m)^(envbuilder-\w+)\|(\d+)_(\d+)\|([A-Z_]+)[^|\n]*\|(.*)$", answer.stdout)
-    tasks = {f"{name}_{index}": Task(f"{array}_{index}", *rest) for name, array, index, *rest in lines}
+    tasks = {f"{name}_{index}": SlurmTask(f"{array}_{index}", *rest) for name, array, index, *rest in lines}
     return tasks if answer.ok else None
 
 
-def query(jobs: Collection[str]) -> dict[str, Task] | None:
+def query(jobs: Collection[str]) -> dict[str, SlurmTask] | None:
     """squeue forgets a task minutes after it ends. sacct remembers, where a site keeps accounts."""
     names = "--name=" + ",".join(sorted({job.rpartition("_")[0] for job in jobs}))
     tasks = _ask(["squeue", names, "--all", "--array", "--states=all", "--noheader", "--format=%j|%i|%T|%r"])
@@ -68,7 +68,7 @@ def _log(folder: RowFolder, job: str) -> str:
         return ""
 
 
-def settled(folder: RowFolder, status: Status, tasks: dict[str, Task] | None) -> Status:
+def settled(folder: RowFolder, status: RowStatus, tasks: dict[str, SlurmTask] | None) -> RowStatus:
     """What a queued or running row has come to. `status` must have been read after Slurm was asked."""
     task = (tasks or {}).get(status.job)
     if task and task.state not in _ENDINGS:

@@ -30,7 +30,7 @@ VARIANTS = [
 @pytest.fixture
 def variants(cli, tmp_path, monkeypatch):
     (tmp_path / ODD).write_text("axes: {torch: 2.8}")
-    monkeypatch.setattr("envbuilder.sweep.done._digest", lambda row: f"v1-sha256:{'a' * 64}")
+    monkeypatch.setattr("envbuilder.ci.done._digest", lambda row: f"v1-sha256:{'a' * 64}")
     return lambda *more: [cli("ci", *more, *flags).out for flags in VARIANTS]
 
 

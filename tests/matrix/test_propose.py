@@ -4,9 +4,7 @@ import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import typer
 
-from envbuilder.cli import main, propose
 from envbuilder.matrix import Hardware, Matrix, Request
 
 LINUX = "manylinux_2_28_x86_64.whl"
@@ -34,9 +32,6 @@ FILES = {
 @pytest.fixture
 def index(tmp_path, monkeypatch):
     monkeypatch.setenv("ENVBUILDER_CACHE_DIR", str(tmp_path / "cache"))
-    app = typer.Typer(callback=lambda: None, pretty_exceptions_enable=False)
-    app.command()(propose.propose)
-    monkeypatch.setattr(main, "app", app)
     root = tmp_path / "index"
     for package, files in FILES.items():
         (root / package).mkdir(parents=True)
@@ -56,7 +51,7 @@ def index(tmp_path, monkeypatch):
 
 
 def test_the_diff_applies_and_gives_a_row_that_works(cli, index, folder, tmp_path):
-    code, proposal, _ = cli("propose", "--index", index, "--json")
+    code, proposal, _ = cli("matrix", "propose", "--index", index, "--json")
     assert code == 0
     torch = {"pypi": "13.2", "builds": "13.2", "python": "3.13..3.14", "triton": "9.0.1"}
     assert proposal["releases"] == {
@@ -65,7 +60,7 @@ def test_the_diff_applies_and_gives_a_row_that_works(cli, index, folder, tmp_pat
         "deepspeed": {"9.0.0": {}},
         "bitsandbytes": {"9.0.0": {"torch": "2.9..", "python": "3.10.."}},
     }
-    diff = cli("propose", "--index", index)[1]
+    diff = cli("matrix", "propose", "--index", index)[1]
     diff = diff.replace(f"/{diff.split('/')[1]}/", "/matrices/")
     subprocess.run(["git", "apply"], input=diff, text=True, cwd=tmp_path, check=True)
     verdict = Matrix(folder).check(Request(), Hardware())
@@ -74,5 +69,5 @@ def test_the_diff_applies_and_gives_a_row_that_works(cli, index, folder, tmp_pat
 
 
 def test_an_index_that_fails_exits_3(cli, index):
-    code, _, said = cli("propose", "--index", f"{index}/nowhere")
+    code, _, said = cli("matrix", "propose", "--index", f"{index}/nowhere")
     assert (code, "404" in said) == (3, True)

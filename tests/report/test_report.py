@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envbuilder.report.merge import merge
-from envbuilder.report.results import Found, Result
+from envbuilder.report.results import Result, ResultSet
 from envbuilder.sweep import tasks
-from envbuilder.sweep.state import RowFolder, Status
+from envbuilder.sweep.state import RowFolder, RowStatus
 from tests.support.certificates import A100, H100, certificate, save
 
 
@@ -52,12 +52,12 @@ def test_no_row_passes_when_its_latest_attempt_did_not(attempts):
         Result("row", outcome, date, command="make", checked=outcome in checked, place=place)
         for outcome, date, place in attempts
     ]
-    (line,) = merge(Found(results)).lines
+    (line,) = merge(ResultSet(results)).rows
     real = [result for result in results if result.outcome != "planned"]
     latest = {result.outcome for result in real if result.date == max(one.date for one in real)}
     assert line.outcome in {result.outcome for result in results}
     assert not line.passed or latest <= {"certified", "compiled"}
-    assert merge(Found(results[::-1])).lines[0].passed == line.passed
+    assert merge(ResultSet(results[::-1])).rows[0].passed == line.passed
 
 
 def test_the_pages_show_gpu_check_cause_and_command_as_text(cli, stacks, tmp_path):
@@ -159,9 +159,9 @@ def test_a_task_with_no_result_never_passes(
 ):
     stack, job = stacks[0], "envbuilder-ab_0"
     folder = RowFolder(tmp_path / "sweep" / stack.id)
-    folder.write(Status(id=stack.id, stack=stack, command="make", state=state, job=job))
+    folder.write(RowStatus(id=stack.id, stack=stack, command="make", state=state, job=job))
     save(folder.path / "certificate.json", certificate(stack, gpu=H100))
     save(folder.task_log(job), {}).write_text(log)
-    known = {None: None, "forgotten": {}}.get(slurm_says, {job: tasks.Task("7_0", slurm_says)})
+    known = {None: None, "forgotten": {}}.get(slurm_says, {job: tasks.SlurmTask("7_0", slurm_says)})
     monkeypatch.setattr(tasks, "query", lambda jobs: known)
     assert levels(cli, "sweep") == {stack.id: expected}

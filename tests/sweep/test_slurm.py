@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from envbuilder.sweep.slurm import Cluster as Options
+from envbuilder.sweep.slurm import SlurmOptions
 from tests.support.tiny import ROW
 from tests.sweep import cluster
 
@@ -44,7 +44,7 @@ def levels(report):
 
 
 def test_options_are_passed_through_and_gpus_raise_the_bar():
-    asked = Options("a100", "a100:2", "30", "lab", ["--mem=8G"])
+    asked = SlurmOptions("a100", "a100:2", "30", "lab", ["--mem=8G"])
     assert asked.options[2:] == [
         "--partition=a100",
         "--gres=gpu:a100:2",
@@ -52,8 +52,8 @@ def test_options_are_passed_through_and_gpus_raise_the_bar():
         "--account=lab",
         "--mem=8G",
     ]
-    assert asked.level == Options(more=["--gpus-per-node=1"]).level == "certified"
-    assert Options().level == Options(gpus="0").level == "compiled"
+    assert asked.level == SlurmOptions(more=["--gpus-per-node=1"]).level == "certified"
+    assert SlurmOptions().level == SlurmOptions(gpus="0").level == "compiled"
 
 
 def test_without_slurm_nothing_is_built(cli, tmp_path, monkeypatch):

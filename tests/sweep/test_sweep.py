@@ -10,7 +10,7 @@ from envbuilder.matrix import Gpu, Hardware
 from envbuilder.support import cache, process
 from envbuilder.support.progress import Reporter
 from envbuilder.sweep import local
-from envbuilder.sweep.trimming import CacheKeeper
+from envbuilder.sweep.cache_limit import CacheLimit
 from tests.support.tiny import NEWER_ROW, ROW
 
 
@@ -115,10 +115,10 @@ def test_a_sweep_refuses_bad_input_before_any_work(cli, stacks, tmp_path):
 def test_a_cache_in_use_is_left_until_it_is_free(cli, capsys):
     download = cache.part("wheels") / "big"
     download.write_text("x" * 100)
-    CacheKeeper(100, Reporter()).trim()
+    CacheLimit(100, Reporter()).trim()
     with cache.in_use():
-        CacheKeeper(99, Reporter()).trim()
+        CacheLimit(99, Reporter()).trim()
     assert download.exists()
     assert "another envbuilder" in capsys.readouterr().err
-    CacheKeeper(99, Reporter()).trim()
+    CacheLimit(99, Reporter()).trim()
     assert not download.exists()

@@ -1,4 +1,4 @@
-"""Which rows need no work, because a certificate already speaks for their lock on that GPU."""
+"""Which rows need no CI job, because they already have a certificate for their lock on that GPU."""
 
 import functools
 import json
@@ -17,10 +17,10 @@ from envbuilder.report.results import Result, gather
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput
 from envbuilder.sweep import child
-from envbuilder.sweep.rows import Row
+from envbuilder.sweep.rows import Selection, SweepRow
 
 
-def _pinned_digest(row: Row) -> str | None:
+def _pinned_digest(row: SweepRow) -> str | None:
     pins = read_pins(row.stack.id)
     if not pins.hashes or row.extras != Extras():
         return None
@@ -33,7 +33,7 @@ def _pinned_digest(row: Row) -> str | None:
     ).digest
 
 
-def _digest(row: Row) -> str | None:
+def _digest(row: SweepRow) -> str | None:
     if pinned := _pinned_digest(row):
         return pinned
     with tempfile.TemporaryDirectory(prefix="envbuilder-") as folder:
@@ -42,7 +42,7 @@ def _digest(row: Row) -> str | None:
     return str(json.loads(ended.stdout)["lock_digest"]) if ended.ok else None
 
 
-def digests(rows: Sequence[Row]) -> dict[str, str | None]:
+def digests(rows: Sequence[SweepRow]) -> dict[str, str | None]:
     """The digest that each row has today: from its pins, or else by a solve. None where that fails."""
     found = process.together([functools.partial(_digest, row) for row in rows], workers=min(host.cores(), 8))
     return {row.id: digest for row, digest in zip(rows, found, strict=True)}
@@ -62,11 +62,14 @@ def _covers(matrix: Matrix, results: Sequence[Result], gpus: Sequence[Gpu]) -> b
     return bool(results) and all(any(_same_gpu(matrix, gpu, one) for one in tested) for gpu in gpus)
 
 
-def not_done(matrix: Matrix, rows: Sequence[Row], paths: Sequence[Path], gpus: Sequence[Gpu]) -> list[Row]:
-    """With no GPU, a row is done once it is compiled."""
+def not_done(selection: Selection, rows: Sequence[SweepRow], paths: Sequence[Path]) -> list[SweepRow]:
+    """On the selection's GPUs, or else this host's. With no GPU, a row is done once it is compiled."""
+    matrix = selection.matrix
+    named = [name for names in selection.request.gpus for name in names.split(",")]
+    gpus = [matrix.parse_gpu(name) for name in named] or host.hardware().gpus
     passes = {
         line.id: [result for result in line.results if result.check_set == CHECK_SET]
-        for line in merge(gather(paths)).lines
+        for line in merge(gather(paths)).rows
         if line.passed
     }
     today = digests([row for row in rows if _covers(matrix, passes.get(row.id, ()), gpus)])
@@ -80,6 +83,6 @@ def not_done(matrix: Matrix, rows: Sequence[Row], paths: Sequence[Path], gpus: S
     ]
 
 
-def passed(rows: Sequence[Row], paths: Sequence[Path], level: str) -> list[Row]:
-    reached = {line.id for line in merge(gather(paths)).lines if meets(line.outcome, level)}
+def passed(rows: Sequence[SweepRow], paths: Sequence[Path], level: str) -> list[SweepRow]:
+    reached = {line.id for line in merge(gather(paths)).rows if meets(line.outcome, level)}
     return [row for row in rows if row.id in reached]

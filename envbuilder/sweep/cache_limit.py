@@ -11,7 +11,7 @@ from envbuilder.support.progress import Reporter
 _DOWNLOADS = ("conda", "wheels", "sources")
 
 
-class CacheKeeper:
+class CacheLimit:
     """Clears the downloads between rows. Built ops stay: they are small, and slow to make."""
 
     def __init__(self, limit: float, reporter: Reporter) -> None:
