@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from envbuilder.matrix import MatrixRow, Extras, Matrix, Request, Stack, serves
+from envbuilder.matrix import Extras, Matrix, MatrixRow, Request, Stack, serves
 from envbuilder.matrix.gpus import ascending
 from envbuilder.support.errors import BadInput
 
