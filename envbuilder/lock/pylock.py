@@ -18,7 +18,7 @@ _LEGACY_PLATFORMS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 @functools.cache
-def _tag_ranks(python: str, glibc: str) -> dict[tags.Tag, int]:
+def _tags(python: str, glibc: str) -> list[tags.Tag]:
     """Every wheel tag that the environment accepts, best first, as pip would rank them there."""
     version = tuple(map(int, python.split(".")[:2]))
     interpreter = "cp{}{}".format(*version)
@@ -28,11 +28,10 @@ def _tag_ranks(python: str, glibc: str) -> dict[tags.Tag, int]:
         for name in (f"manylinux_2_{minor}", _LEGACY_PLATFORMS.get(minor))
         if name
     ] + ["linux_x86_64"]
-    accepted = [
+    return [
         *tags.cpython_tags(version, [interpreter], platforms),
         *tags.compatible_tags(version, interpreter, platforms),
     ]
-    return {tag: rank for rank, tag in enumerate(accepted)}
 
 
 def address(file: Entry) -> str:
@@ -44,13 +43,12 @@ def _filename(file: Entry) -> str:
 
 
 def _best_file(entry: Entry, resolver: Resolver, pinned: Collection[str]) -> Entry:
-    ranks = _tag_ranks(resolver.python, resolver.glibc)
-    wheels = []
-    for wheel in entry.get("wheels", []):
-        _, _, build, wheel_tags = parse_wheel_filename(_filename(wheel))
-        if fits := [ranks[tag] for tag in wheel_tags if tag in ranks]:
-            wheels.append(((_filename(wheel) in pinned, -min(fits), build, _filename(wheel)), wheel))
-    file: Entry | None = max(wheels)[1] if wheels else entry.get("sdist") or entry.get("archive")
+    wheels = {_filename(wheel): wheel for wheel in entry.get("wheels", [])}
+    names = [name for name in wheels if name in pinned] or list(wheels)
+    names.sort(key=lambda name: (parse_wheel_filename(name)[2], name), reverse=True)  # the last build first
+    select = tags.create_compatible_tags_selector(_tags(resolver.python, resolver.glibc))
+    fitting = select((wheels[name], parse_wheel_filename(name)[3]) for name in names)
+    file: Entry | None = next(fitting, None) or entry.get("sdist") or entry.get("archive")
     if "directory" in entry:
         raise BadInput(
             f"{entry['name']} is a local folder, which a lock cannot pin.",
