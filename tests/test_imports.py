@@ -1,0 +1,29 @@
+"""What import-linter's contracts in pyproject.toml cannot say."""
+
+import graphlib
+import sys
+
+import grimp
+import pytest
+
+
+@pytest.fixture(scope="module")
+def imports():
+    graph = grimp.build_graph("envbuilder", include_external_packages=True, cache_dir=None)
+    return {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+
+
+def test_no_cycle_passes_through_a_packages_own_module(imports):
+    assert "envbuilder.cli.main" in set(graphlib.TopologicalSorter(imports).static_order())
+
+
+def test_code_that_runs_in_a_target_needs_only_the_standard_library(imports):
+    """Checks and builds also import the packages that they work on."""
+    foreign = {
+        (module, name)
+        for module, names in imports.items()
+        if module.startswith("envbuilder.inside") and module.split(".")[2:3] not in (["checks"], ["build"])
+        for name in names
+        if not name.startswith("envbuilder.inside") and name not in sys.stdlib_module_names
+    }
+    assert foreign == set()
