@@ -11,7 +11,7 @@ import typer
 
 from envbuilder import __version__
 from envbuilder.ci import announce
-from envbuilder.cli import cache, certify, check, diagnose, listing, make, matrix, pull, push, run
+from envbuilder.cli import cache, certify, diagnose, make, matrix, publish, run, stacks
 from envbuilder.cli.output import print_json
 from envbuilder.support.errors import BadInput, EnvbuilderError, Unavailable
 from envbuilder.support.progress import printable
@@ -28,12 +28,12 @@ app = typer.Typer(
 )
 app.command()(make.make)
 app.command()(make.lock)
-app.command()(check.check)
-app.command("list")(listing.list_rows)
+app.command()(stacks.check)
+app.command("list")(stacks.list_rows)
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(certify.certify)
-app.command()(push.push)
-app.command()(pull.pull)
+app.command()(publish.push)
+app.command()(publish.pull)
 app.command()(diagnose.diagnose)
 app.add_typer(matrix.app, name="matrix")
 app.add_typer(cache.app, name="cache")

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from envbuilder.ci import announce
-from envbuilder.cli.certify import Require, Scripts
+from envbuilder.cli.certify import Junit, Require, Scripts, conclude
 from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.cli.stack_flags import StackFlags, with_stack_flags
-from envbuilder.support.errors import BadInput, Refused
+from envbuilder.cli.stack_flags import with_stack_flags
+from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
+from envbuilder.workflow.options import MakeOptions, StackFlags
 
 if TYPE_CHECKING:
     from envbuilder.workflow.make import Made
-    from envbuilder.workflow.options import MakeOptions
 
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The folder to write. Default: the stack's id, here.")
@@ -34,34 +33,6 @@ Update = Annotated[bool, typer.Option("--update", help="Solve again, though DIR 
 NoPins = Annotated[
     bool, typer.Option("--no-pins", help="Solve as of the matrix's date, not to the files that were checked.")
 ]
-
-
-def _order(
-    flags: StackFlags,
-    out: Path | None,
-    lock_file: Path | None,
-    ops: list[str] | None,
-    *,
-    native: bool,
-    update: bool,
-    no_pins: bool,
-) -> "MakeOptions":
-    from envbuilder.matrix import Extras
-    from envbuilder.workflow.options import MakeOptions
-
-    request = flags.request()
-    return MakeOptions(
-        flags.matrix(),
-        request,
-        out,
-        lock_file,
-        tuple(ops or ()),
-        native=native,
-        update=update,
-        use_pins=not no_pins,
-        names_source=bool(flags.torch_source),
-        names_extras=bool(flags.packages or flags.files) or request.extras != Extras(),
-    )
 
 
 def _short(path: Path) -> str:
@@ -97,8 +68,7 @@ def lock(
     """Select a stack, lock it and render its Dockerfile. Installs nothing, and works on any system."""
     from envbuilder.workflow import make as workflow
 
-    order = _order(flags, out, None, ops, native=native, update=update, no_pins=no_pins)
-    made = workflow.lock(order, Reporter())
+    made = workflow.lock(MakeOptions(flags, out, ops or (), native, update, not no_pins), Reporter())
     if as_json:
         _print_lock(made)
         return
@@ -120,7 +90,7 @@ def _print_result(made: "Made") -> None:
     print_text((views.verdict if made.unchanged else views.table)(made.certificate))
     if made.certificate.level == "failed":
         return
-    print_text(f"\nCertificate: {_short(folder.certificate)}")
+    print_text(f"\nCertificate: {_short(folder.certificate_file)}")
     if made.image:
         from envbuilder.image.usage import docker_line
 
@@ -155,47 +125,31 @@ def make(
     build_only: Annotated[
         bool, typer.Option("--build-only", help="Stop before the checks, to `certify` on another node.")
     ] = False,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML here.")] = None,
+    junit: Junit = None,
     as_json: Json = False,
 ) -> None:
     """Select a stack, lock it, install it, compile its ops and check it."""
-    from envbuilder.certificate.model import meets
-    from envbuilder.support.files import write_text
-    from envbuilder.workflow import make as workflow
-
     if build_only and (require or scripts or junit):
         raise BadInput("--build-only runs no checks, so --require, --check and --junit do not apply.")
-    if base and not image:
-        raise BadInput("--base applies to --image only.")
-    reporter = Reporter()
-    order = _order(flags, out, lock_file, ops, native=native, update=update, no_pins=no_pins)
+    options = MakeOptions(
+        flags, out, ops or (), native, update, not no_pins, lock_file, image, base, build_only, scripts or ()
+    )
     if image:
-        from envbuilder.workflow.image import make_image
-
-        made = make_image(order, reporter, base=base, checks=not build_only, scripts=scripts or ())
+        from envbuilder.workflow.image import make_image as build
     else:
-        made = workflow.make(order, reporter, checks=not build_only, scripts=scripts or ())
-    certificate = made.certificate
+        from envbuilder.workflow.make import make as build
+    reporter = Reporter()
+    made = build(options, reporter)
+    certificate, logs = made.certificate, made.folder.run_logs
     if not as_json:
         _print_result(made)
     elif certificate:
         sys.stdout.write(certificate.to_json())
     else:
         _print_lock(made)
-    if not certificate:
-        return
-    announce.checks(certificate, made.folder.logs, require.value if require else None)
-    if junit:
-        from envbuilder.certify import views
-
-        write_text(junit, views.junit(certificate))
-    if certificate.level == "failed":
-        reporter.say(f"error: the checks failed. Each one's log is in {made.folder.logs / 'checks'}")
-        if not made.in_service:
-            reporter.say("The previous environment is still in service.")
-        raise typer.Exit(Refused.exit_code)
-    if require and not meets(certificate.level, require.value):
-        reporter.say(
-            f"error: {require.value} is required, and the level is {certificate.level}: this host has no GPU."
-        )
-        raise typer.Exit(Refused.exit_code)
+    if certificate and certificate.level == "failed":
+        reporter.say(f"error: the checks failed. Each one's log is in {logs / 'checks'}")
+    if made.kept_previous:
+        reporter.say("The previous environment is still the one in use.")
+    if certificate:
+        conclude(certificate, logs, require.value if require else None, junit)

@@ -2,24 +2,15 @@
 
 import functools
 import inspect
-import os
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from envbuilder.support.errors import BadInput
-from envbuilder.support.progress import printable
-
-if TYPE_CHECKING:
-    from envbuilder.matrix import Matrix, Request, TorchSource
+from envbuilder.workflow.options import SOURCE_VARIABLE, StackFlags
 
 T = TypeVar("T")
-
-_SOURCE_VARIABLE = "ENVBUILDER_TORCH_SOURCE"
 
 
 def _one(flag: str, metavar: str, text: str, kind: Any = str) -> Any:
@@ -49,99 +40,10 @@ _OPTIONS = {
     ],
     "id": _one("--id", "ID", "Exactly this stack, as `list` or `check` names it."),
     "torch_source": _one(
-        "--torch-source", "pypi|pytorch", f"Take torch from there only. [env: {_SOURCE_VARIABLE}]"
+        "--torch-source", "pypi|pytorch", f"Take torch from there only. [env: {SOURCE_VARIABLE}]"
     ),
     "matrix_file": _one("--matrix", "FILE", "A team's matrix file, whose rows --id then names.", Path),
 }
-
-
-@dataclass(frozen=True)
-class StackFlags:
-    torch: str | None = None
-    cuda: str | None = None
-    python: str | None = None
-    deepspeed: str | None = None
-    triton: str | None = None
-    bitsandbytes: str | None = None
-    gpus: Sequence[str] | None = None
-    driver: str | None = None
-    packages: Sequence[str] | None = None
-    files: Sequence[Path] | None = None
-    id: str | None = None
-    torch_source: str | None = None
-    matrix_file: Path | None = None
-
-    @property
-    def given(self) -> bool:
-        """Whether any stack flag is on the command line. The environment does not count."""
-        return any(getattr(self, field.name) not in (None, [], ()) for field in fields(self))
-
-    def matrix(self) -> "Matrix":
-        return self._matrix
-
-    def request(self) -> "Request":
-        """Everything that is asked for: the flags, the pins and extras in the files, and a team's row."""
-        return self._request
-
-    def filter(self) -> "Request":
-        """The request as a way to narrow a list of rows: the environment plays no part, and ids stay whole."""
-        return self._asked(_source(self.torch_source, "--torch-source"))
-
-    @functools.cached_property
-    def _matrix(self) -> "Matrix":
-        from envbuilder.matrix import load_matrix
-
-        if self.matrix_file is None:
-            return load_matrix()
-        matrix = load_matrix().with_team_file(self.matrix_file, self._torch_source())
-        _tell(matrix.notes())
-        return matrix
-
-    @functools.cached_property
-    def _request(self) -> "Request":
-        return self._asked(self._torch_source(), resolve=True)
-
-    def _torch_source(self) -> "TorchSource | None":
-        if self.torch_source or self.id:
-            return _source(self.torch_source, "--torch-source")
-        return _source(os.environ.get(_SOURCE_VARIABLE), _SOURCE_VARIABLE)
-
-    def _asked(self, source: "TorchSource | None", *, resolve: bool = False) -> "Request":
-        from envbuilder.matrix import Request
-
-        request = Request(
-            id=self.id,
-            torch=self.torch,
-            cuda=self.cuda,
-            python=self.python,
-            deepspeed=self.deepspeed,
-            triton=self.triton,
-            bitsandbytes=self.bitsandbytes,
-            torch_source=source,
-            gpus=tuple(self.gpus or ()),
-            driver=self.driver,
-        )
-        if resolve and self.matrix_file:
-            request = self.matrix().resolve(request)
-        if self.packages or self.files:
-            from envbuilder.project.reading import read_project
-
-            project = read_project(self.packages or (), self.files or ())
-            _tell(project.notes)
-            request = project.apply(request, self.matrix().catalog)
-        return request
-
-
-def _source(text: str | None, where: str) -> "TorchSource | None":
-    source = (text or "").strip().lower()
-    if source not in ("", "pypi", "pytorch"):
-        raise BadInput(f"{where} must be pypi or pytorch, not {source!r}.")
-    return cast("TorchSource | None", source or None)
-
-
-def _tell(notes: Sequence[str]) -> None:
-    for note in dict.fromkeys(notes):
-        print(printable(f"note: {note}"), file=sys.stderr)
 
 
 def with_stack_flags(command: Callable[..., T]) -> Callable[..., T]:

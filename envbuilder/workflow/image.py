@@ -1,10 +1,9 @@
 """`make --image`, step by step."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from envbuilder import host
-from envbuilder.certify import containers, plan, store, suite
+from envbuilder.certify import containers, suite
+from envbuilder.certify.plan import check_scripts
 from envbuilder.image import build, engine, render
 from envbuilder.image.context import check_sources
 from envbuilder.install import preflight
@@ -14,8 +13,8 @@ from envbuilder.sources.mirrors import find_sources
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput, Unavailable
 from envbuilder.support.progress import Reporter
-from envbuilder.workflow.locking import choose, obtain, refuse_unfit
-from envbuilder.workflow.make import Made, announce, standing_certificate
+from envbuilder.workflow.locking import obtain, plan_lock, refuse_unfit
+from envbuilder.workflow.make import Made, valid_certificate
 from envbuilder.workflow.options import MakeOptions
 
 
@@ -31,48 +30,38 @@ def _os_image(name: str, glibc: str, reporter: Reporter) -> engine.Image:
     return image
 
 
-def make_image(
-    order: MakeOptions,
-    reporter: Reporter,
-    *,
-    base: str | None = None,
-    checks: bool = True,
-    scripts: Sequence[Path] = (),
-) -> Made:
-    hardware = host.hardware()
-    choice = choose(order, hardware, reporter)
-    announce(order, choice, hardware, reporter)
-    folder = choice.folder
-    if choice.ops.cpu == NATIVE:
+def make_image(options: MakeOptions, reporter: Reporter) -> Made:
+    plan = plan_lock(options, reporter)
+    folder, checks = plan.folder, not options.build_only
+    if plan.ops.cpu == NATIVE:
         raise BadInput("An image is for other machines too, so its ops cannot be --native.")
-    if choice.locked:
-        refuse_unfit(order, choice.stack, hardware)
-    plan.check_scripts(scripts)
+    refuse_unfit(plan)
+    check_scripts(options.scripts)
     preflight.check_machine("2")  # the image brings its own glibc
     folder.refuse_foreign(render.rendered_names(), environment=False)
-    name = render.check_reference(base or render.base_of(folder.path) or render.default_base())
+    name = render.check_reference(options.base or render.base_of(folder.path) or render.default_base())
     sources = find_sources()
     check_sources(sources)
-    os_image = _os_image(name, order.matrix.specs(choice.stack).glibc, reporter)
+    os_image = _os_image(name, plan.specs.glibc, reporter)
     if checks:
         containers.require_gpu_access(os_image)
-    with folder.held(reporter), cache.in_use():
-        locked = obtain(order, choice, reporter)
+    with folder.exclusive(reporter), cache.in_use():
+        locked = obtain(plan, reporter)
         lock = locked.lock
         folder.write_lock(lock, locked.text)
-        folder.write(render.rendered(lock, name))
+        folder.write_generated(render.rendered(lock, name))
         found = build.already_built(lock, name, os_image)
         folder.work.mkdir(exist_ok=True)
-        job = Installation(lock, Path(render.PREFIX), folder.work, folder.logs, sources, reporter)
+        job = Installation(lock, Path(render.PREFIX), folder.work, folder.run_logs, sources, reporter)
         image = found or build.build(job, locked.text, name, os_image)
         digest = engine.config_digest(image)
         tag = build.local_name(lock.stack.id, image)
-        if standing := standing_certificate(folder, lock, hardware, scripts, digest):
-            return Made(folder, lock, standing if checks else None, unchanged=True, image=tag)
+        if valid := valid_certificate(plan, lock, digest):
+            return Made(folder, lock, valid if checks else None, unchanged=True, image=tag)
         folder.withdraw_certificate()
         if not checks:
             return Made(folder, lock, image=tag)
         target = containers.docker_image(image)
-        certificate = suite.certify(target, reporter=reporter, logs=folder.logs, scripts=scripts)
-        store.save(folder.path, certificate)
+        certificate = suite.certify(target, reporter=reporter, logs=folder.run_logs, scripts=options.scripts)
+        folder.save_certificate(certificate)
         return Made(folder, lock, certificate, image=tag)

@@ -1,7 +1,8 @@
-"""Decide which lock an order means: the given one, the folder's own, or a new one."""
+"""Decide which lock the options mean: the given one, the folder's own, or a new one."""
 
 import importlib
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,8 @@ from envbuilder.host import hardware
 from envbuilder.lock.file import LOCK_NAME, SIZE_LIMIT, format_lock, parse_lock
 from envbuilder.lock.model import NATIVE, Lock, OpSettings
 from envbuilder.lock.recipe import ALL, load_recipe
-from envbuilder.matrix import Extras, Hardware, Stack, satisfies, serves
+from envbuilder.matrix import Extras, Hardware, Request, Stack, satisfies, serves, summary
+from envbuilder.matrix.stack import Specs
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.files import read_text
 from envbuilder.support.progress import Reporter
@@ -28,12 +30,62 @@ class Locked:
 class LockPlan:
     """Everything that can be settled before a solve. `locked` is set when none is needed."""
 
+    options: MakeOptions
+    host: Hardware
     folder: Folder
     stack: Stack
     extras: Extras
     ops: OpSettings
     locked: Locked | None = None
-    seen: bytes | None = None  # the folder's lock, as it was when this was chosen
+    seen: bytes | None = None  # the folder's lock, as it was when this was planned
+
+    @property
+    def specs(self) -> Specs:
+        return self.options.flags.matrix().specs(self.stack)
+
+
+def plan_lock(options: MakeOptions, reporter: Reporter) -> LockPlan:
+    plan = _plan(options, hardware(), reporter)
+    matrix, stack = options.flags.matrix(), plan.stack
+    reporter.say(f"Stack  {stack.id} (in the matrix: {matrix.level_of(stack)})")
+    reporter.say(f"       {summary(stack)}, gcc {stack.gcc}, numpy {stack.numpy}")
+    source = "PyPI" if stack.torch_source == "pypi" else "PyTorch's index"
+    reporter.say(f"       torch from {source}; ops for GPUs {', '.join(stack.gpus)} and {plan.ops.cpu}")
+    for warning in matrix.warnings(stack, Hardware() if options.flags.request().gpus else plan.host):
+        reporter.say(f"note: {warning.message}")
+    return replace(plan, seen=plan.folder.lock_bytes())
+
+
+def _plan(options: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
+    def select(folder: Folder | None, request: Request, ops: Sequence[str], native: bool) -> LockPlan:
+        stack = _select(options, request, host, reporter, by_folder=folder is None)
+        recipe = load_recipe()
+        if any(ALL in item.lower().split(",") for item in ops):
+            for name, reason in recipe.unbuildable(stack).items():
+                reporter.say(f"note: `all` does not include {name}: {reason}")
+        settings = recipe.settings(stack, ops, native=native)
+        return LockPlan(options, host, folder or Folder(Path(stack.id)), stack, request.extras, settings)
+
+    asked = (options.flags.request(), options.ops, options.native)
+    if options.lock_file:
+        path, locked = options.lock_file, _read(options.lock_file)
+        folder = Folder(options.out or Path(locked.lock.stack.id))
+        folder.read_lock()  # refuses someone else's
+        hint = "Leave out the flags that differ."
+    else:
+        fresh = None if options.out else select(None, *asked)
+        folder = fresh.folder if fresh else Folder(options.out or Path())
+        old = folder.read_lock()
+        if old and options.update and not options.names_versions:
+            native = options.native or old.ops.cpu == NATIVE
+            return select(folder, _amended(options, old, host), options.ops or old.ops.names, native)
+        if not old or options.update:
+            return fresh or select(folder, *asked)
+        path, locked = folder.lock_file, _read(folder.lock_file)
+        hint = "Add --update to solve it again, or choose another --out."
+    if mismatch := _mismatch(options, locked.lock):
+        raise BadInput(f"{path} does not match this request: {mismatch}.", hint=hint)
+    return LockPlan(options, host, folder, locked.lock.stack, locked.lock.extras, locked.lock.ops, locked)
 
 
 def _read(path: Path) -> Locked:
@@ -41,115 +93,70 @@ def _read(path: Path) -> Locked:
     return Locked(parse_lock(text, path), text)
 
 
-def _difference(order: MakeOptions, lock: Lock) -> str | None:
-    """What the order asks for and the lock lacks. A flag that is left out asks for nothing."""
-    request = order.request
-    if not (order.names_versions or order.names_source):
-        request = request.model_copy(update={"torch_source": None})
+def _mismatch(options: MakeOptions, lock: Lock) -> str | None:
+    """What the options ask for and the lock lacks. A flag that is left out asks for nothing."""
+    request = options.flags.request() if options.names_versions else options.flags.explicit_request()
     if not satisfies(lock.stack, request):
         return f"it is for {lock.stack.id} on GPUs {', '.join(lock.stack.gpus)}"
     asked, held = request.extras.model_dump(), lock.extras.model_dump()
-    if order.names_extras and any(set(asked[kind]) != set(held[kind]) for kind in asked):
+    if options.names_extras and any(set(asked[kind]) != set(held[kind]) for kind in asked):
         return f"its extras are {', '.join((*lock.extras.wheels, *lock.extras.conda)) or 'none'}"
-    if order.ops and load_recipe().settings(lock.stack, order.ops, native=False).names != lock.ops.names:
+    if options.ops and load_recipe().settings(lock.stack, options.ops, native=False).names != lock.ops.names:
         return f"its ops are {', '.join(lock.ops.names)}"
-    return "its ops are portable, not native" if order.native and lock.ops.cpu != NATIVE else None
+    return "its ops are portable, not native" if options.native and lock.ops.cpu != NATIVE else None
 
 
-def _pytorch_reachable(reporter: Reporter) -> bool:
-    from envbuilder.sources.mirrors import find_sources
-
-    if not (reachable := find_sources().pytorch_reachable()):
-        reporter.say("note: PyTorch's index cannot be connected to, so torch comes from PyPI")
-    return reachable
-
-
-def _select(order: MakeOptions, folder: Folder | None, host: Hardware, reporter: Reporter) -> LockPlan:
-    request, recipe = order.request, load_recipe()
+def _select(
+    options: MakeOptions, request: Request, host: Hardware, reporter: Reporter, *, by_folder: bool
+) -> Stack:
+    matrix = options.flags.matrix()
 
     def reachable() -> bool:
-        """An answer that has its folder here already stands, so that a rerun does not depend on the network."""
-        for answer in (True, False) if folder is None else ():
-            row = order.matrix.select(request, host, pytorch_index_reachable=partial(bool, answer))
+        """A row that has its folder here already is kept, so that a rerun does not depend on the network."""
+        for assumed in (True, False) if by_folder else ():
+            row = matrix.select(request, host, pytorch_index_reachable=partial(bool, assumed))
             if Path(row.id, LOCK_NAME).exists():
-                return answer
-        return _pytorch_reachable(reporter)
+                return assumed
+        from envbuilder.sources.mirrors import find_sources
 
-    stack = order.matrix.select(request, host, pytorch_index_reachable=reachable)
-    if any(ALL in item.lower().split(",") for item in order.ops):
-        for name, reason in recipe.unbuildable(stack).items():
-            reporter.say(f"note: `all` does not include {name}: {reason}")
-    ops = recipe.settings(stack, order.ops, native=order.native)
-    return LockPlan(folder or Folder(Path(stack.id)), stack, request.extras, ops)
+        if not (found := find_sources().pytorch_reachable()):
+            reporter.say("note: PyTorch's index cannot be connected to, so torch comes from PyPI")
+        return found
+
+    return matrix.select(request, host, pytorch_index_reachable=reachable)
 
 
-def _amended(order: MakeOptions, lock: Lock, host: Hardware) -> MakeOptions:
-    """--update with no version flag keeps whatever of the old lock the order does not mention."""
+def _amended(options: MakeOptions, lock: Lock, host: Hardware) -> Request:
+    """--update with no version flag keeps whatever of the old lock the options do not mention."""
+    request = options.flags.explicit_request()
     unserved = [gpu.capability for gpu in host.gpus if not serves(lock.stack.gpus, gpu.capability)]
-    kept = {
-        "id": lock.stack.id,
-        "torch_source": None,
-        "gpus": order.request.gpus or (*lock.stack.gpus, *unserved),
-        "extras": order.request.extras if order.names_extras else lock.extras,
-    }
-    request = order.request.model_copy(update=kept)
-    if order.names_source and order.request.torch_source != lock.stack.torch_source:
-        versions = lock.stack.model_dump(include={"torch", "cuda", "python", "deepspeed", "bitsandbytes"})
-        request = request.model_copy(
-            update={**versions, "id": None, "torch_source": order.request.torch_source}
-        )
-    return MakeOptions(
-        order.matrix, request, ops=order.ops or lock.ops.names, native=order.native or lock.ops.cpu == NATIVE
-    )
+    kept: dict[str, object] = {"id": lock.stack.id, "torch_source": None}
+    if request.torch_source not in (None, lock.stack.torch_source):
+        kept = lock.stack.model_dump(include={"torch", "cuda", "python", "deepspeed", "bitsandbytes"})
+    kept["gpus"] = request.gpus or (*lock.stack.gpus, *unserved)
+    kept["extras"] = request.extras if options.names_extras else lock.extras
+    return request.model_copy(update=kept)
 
 
-def choose(order: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
-    choice = _choose(order, host, reporter)
-    return replace(choice, seen=choice.folder.lock_bytes())
-
-
-def _choose(order: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
-    if order.lock_file and order.update:
-        raise BadInput("--lock installs a lock as it is, and --update solves a new one. Give one of them.")
-    if order.lock_file:
-        path, locked = order.lock_file, _read(order.lock_file)
-        folder = Folder(order.out or Path(locked.lock.stack.id))
-        folder.read_lock()  # refuses someone else's
-        hint = "Leave out the flags that differ."
-    else:
-        fresh = None if order.out else _select(order, None, host, reporter)
-        folder = fresh.folder if fresh else Folder(order.out or Path())
-        existing = folder.read_lock()
-        if existing and order.update and not order.names_versions:
-            return _select(_amended(order, existing, host), folder, host, reporter)
-        if not existing or order.update:
-            return fresh or _select(order, folder, host, reporter)
-        path, locked = folder.lock_file, _read(folder.lock_file)
-        hint = "Add --update to solve it again, or choose another --out."
-    if difference := _difference(order, locked.lock):
-        raise BadInput(f"{path} does not answer this request: {difference}.", hint=hint)
-    return LockPlan(folder, locked.lock.stack, locked.lock.extras, locked.lock.ops, locked)
-
-
-def refuse_unfit(order: MakeOptions, stack: Stack, host: Hardware) -> None:
+def refuse_unfit(plan: LockPlan) -> None:
     """A lock is held to the same rules as a request. With --gpu, it is meant for another machine."""
-    elsewhere = bool(order.request.gpus)
-    driver = order.request.driver or (None if elsewhere else host.driver)
-    machine = Hardware(gpus=() if elsewhere else host.gpus, driver=driver)
-    if problems := order.matrix.problems(stack, machine):
+    request = plan.options.flags.request()
+    host = Hardware() if request.gpus else plan.host
+    machine = Hardware(gpus=host.gpus, driver=request.driver or host.driver)
+    if plan.locked and (problems := plan.options.flags.matrix().problems(plan.stack, machine)):
         reasons = "".join(f"\n  - {problem.message} [{problem.rule}]" for problem in problems)
         raise Refused(
-            f"The lock's stack, {stack.id}, cannot work here:{reasons}",
+            f"The lock's stack, {plan.stack.id}, cannot work here:{reasons}",
             hint="Solve again with --update, or name the GPU that it is meant for with --gpu.",
         )
 
 
-def obtain(order: MakeOptions, choice: LockPlan, reporter: Reporter) -> Locked:
+def obtain(plan: LockPlan, reporter: Reporter) -> Locked:
     """Call this while holding the folder."""
-    if choice.folder.lock_bytes() != choice.seen:  # another make wrote it while this one waited
-        choice = replace(choose(order, hardware(), reporter), folder=choice.folder)
-    if choice.locked:
-        return choice.locked
+    if plan.folder.lock_bytes() != plan.seen:  # another make wrote it while this one waited
+        plan = replace(_plan(plan.options, plan.host, reporter), folder=plan.folder)
+    if plan.locked:
+        return plan.locked
     from envbuilder.lock.pins import Pins, read_pins
     from envbuilder.lock.solve import solve
     from envbuilder.sources.mirrors import find_sources
@@ -160,14 +167,14 @@ def obtain(order: MakeOptions, choice: LockPlan, reporter: Reporter) -> Locked:
     loader.start()
     try:
         lock = solve(
-            choice.stack,
-            order.matrix.specs(choice.stack),
-            choice.extras,
-            choice.ops,
-            pins=read_pins(choice.stack.id) if order.use_pins else Pins({}),
+            plan.stack,
+            plan.specs,
+            plan.extras,
+            plan.ops,
+            pins=read_pins(plan.stack.id) if plan.options.use_pins else Pins({}),
             sources=sources,
             reporter=reporter,
-            logs=choice.folder.logs,
+            logs=plan.folder.run_logs,
         )
     finally:
         loader.join()
