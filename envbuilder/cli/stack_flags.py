@@ -8,7 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from envbuilder.workflow.options import SOURCE_VARIABLE, StackFlags
+from envbuilder.workflow.options import SOURCE_VARIABLE
+from envbuilder.workflow.options import StackFlags as StackFlags
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envbuilder.certificate.model import Certificate, meets, read_certificate
-from envbuilder.certify import containers, store
+from envbuilder.certify import containers
 from envbuilder.image import engine, labels, layers
 from envbuilder.image.build import LOCAL_NAME, fixed_tag
 from envbuilder.lock.file import LOCK_NAME, read_lock
@@ -17,6 +17,7 @@ from envbuilder.publish.signing import Cosign
 from envbuilder.publish.upload import upload
 from envbuilder.support.errors import BadInput, Refused, Unavailable
 from envbuilder.support.progress import Reporter
+from envbuilder.workflow.folder import CERTIFICATE as CERTIFICATE_FILE
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Claim:
 
 
 def _claim(folder: Path, required: str) -> _Claim:
-    path = folder / store.NAME
+    path = folder / CERTIFICATE_FILE
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder.", hint="Give the --out of `envbuilder make --image`.")
     make = (
@@ -117,7 +118,9 @@ def _publish(
     earlier = _published(registry, claim)
     manifest = earlier or _upload(registry, claim, reporter)
     with reporter.step("Attach the certificate" + (", and sign" if cosign else "")):
-        attached = registry.attach(manifest, CERTIFICATE, store.NAME, claim.certificate.to_json().encode())
+        attached = registry.attach(
+            manifest, CERTIFICATE, CERTIFICATE_FILE, claim.certificate.to_json().encode()
+        )
         # The certificate too, or anyone who can write to the registry could raise a signed image's level.
         if cosign:
             cosign.sign(registry.connection, manifest.digest)

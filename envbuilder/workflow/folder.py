@@ -135,7 +135,7 @@ class Folder:
             write_text(self.lock_file, text)
 
     def certificate(self) -> "Certificate | None":
-        from envbuilder.certificate.model import read_certificate
+        from envbuilder.certificate.evidence import read_certificate
 
         return read_certificate(self.certificate_file) if self.certificate_file.exists() else None
 

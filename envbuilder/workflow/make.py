@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder.certificate.model import Certificate, is_current
+from envbuilder.certificate.evidence import is_current_here
+from envbuilder.certificate.model import Certificate, describe
 from envbuilder.certify.plan import check_scripts
 from envbuilder.image.render import base_of, rendered, rendered_names
 from envbuilder.inside.build.hook import MODULE
@@ -149,4 +150,5 @@ def _readable_certificate(folder: Folder) -> Certificate | None:
 def valid_certificate(plan: LockPlan, lock: Lock, image_digest: str | None = None) -> Certificate | None:
     """The folder's certificate, if it makes another run of the checks needless."""
     found = _readable_certificate(plan.folder)
-    return found if found and is_current(found, lock, plan.host, plan.options.scripts, image_digest) else None
+    here, scripts = describe(plan.host), plan.options.scripts
+    return found if found and is_current_here(found, lock.digest, here, scripts, image_digest) else None

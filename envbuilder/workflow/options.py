@@ -53,7 +53,9 @@ class StackFlags:
 
         if self.matrix_file is None:
             return load_matrix()
-        matrix = load_matrix().with_team_file(self.matrix_file, self._torch_source())
+        from envbuilder.project.team import TeamMatrix
+
+        matrix = TeamMatrix(load_matrix(), self.matrix_file, self._torch_source())
         _tell(matrix.notes())
         return matrix
 

@@ -31,7 +31,7 @@ def test_the_committed_dockerfile_is_current():
 def test_a_stamped_folder_holds_the_hosts_own_recipe_and_still_parses(tmp_path):
     files = render.rendered(small_lock(), "nvidia/cuda:12.4.1-base-ubuntu22.04")
     assert tuple(files) == render.rendered_names()
-    Folder(tmp_path).write(files)
+    Folder(tmp_path).write_generated(files)
     for path in RECIPE.glob("*.py"):
         assert (tmp_path / render.FOLDER / "recipe" / path.name).read_text().startswith(path.read_text())
     for path in tmp_path.rglob("*.py"):

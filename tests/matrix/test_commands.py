@@ -54,5 +54,5 @@ def test_list_shows_what_a_team_file_loses(cli):
 
 
 def test_the_flags_import_nothing_heavy():
-    script = "import sys, envbuilder.cli.check, envbuilder.cli.listing; sys.exit('envbuilder.matrix' in sys.modules)"
+    script = "import sys, envbuilder.cli.main; sys.exit('envbuilder.matrix' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

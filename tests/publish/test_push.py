@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pytest
 
 from envbuilder.certificate.model import Subject
-from envbuilder.certify import store
 from envbuilder.image import engine
 from envbuilder.image.render import PREFIX
 from envbuilder.lock.file import format_lock
@@ -26,6 +25,7 @@ from envbuilder.publish.registry import CERTIFICATE, SBOM, Registry
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Refused, Unavailable
 from envbuilder.support.progress import Reporter
+from envbuilder.workflow.folder import Folder
 from tests.image import support
 from tests.image.support import ROW, sh, small_lock
 from tests.publish.front import Front
@@ -56,7 +56,7 @@ def image(tmp_path_factory):
 def folder(image, tmp_path):
     def certified(gpu=None, **changes):
         path = tmp_path / os.urandom(3).hex()
-        store.save(path, certificate_for(image.digest, image.lock, gpu, **changes))
+        Folder(path).save_certificate(certificate_for(image.digest, image.lock, gpu, **changes))
         return path
 
     return certified

@@ -94,3 +94,13 @@ def test_a_make_that_waited_takes_the_lock_that_is_there_now(tiny, tiny_lock):
         assert any("Wait for another" in line for line in child.stderr)
         shutil.copy(tiny.root / "newer/conda-lock.yml", tiny.root / "out")
     assert json.loads(child.communicate(timeout=60)[0])["stack"]["torch"] == "2.8.0"
+
+
+def test_make_lock_and_certify_withdraw_a_certificate_to_one_path(tiny, tiny_lock):
+    out = tiny.root / "out"
+    tiny.run("make", "--lock", tiny_lock, "--out", out)
+    for command in (["certify", out], ["make", "--update", "--with", "peft", "--out", out], None):
+        before = (out / "certificate.json").read_text()
+        tiny.run(*command or ["lock", "--update", "--torch", "2.8", "--out", out])
+        assert list(out.rglob("previous-certificate.json")) == [out / "logs/previous-certificate.json"]
+        assert (out / "logs/previous-certificate.json").read_text() == before
