@@ -34,7 +34,7 @@ def test_a_lock_installs_through_another_mirror_with_the_same_digest(tiny, tiny_
     assert certificate["lock_digest"] == read_lock(tiny_lock).digest
     assert (tiny.root / "out/env" / SITE / "hjson-3.1.dist-info").is_dir()
     assert not any("repodata" in path for path in tiny.server.requests)
-    assert "does not answer" in tiny.run("make", "--lock", tiny_lock, "--torch", "2.8", code=2).stderr
+    assert "does not match" in tiny.run("make", "--lock", tiny_lock, "--torch", "2.8", code=2).stderr
 
 
 def test_nothing_is_done_twice_and_a_warm_cache_needs_no_network(tiny, tiny_lock):
