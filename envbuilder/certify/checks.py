@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from envbuilder.matrix.packages import load_packages
+
 COMPILE_SECONDS = 1200
 SCRIPT_SECONDS = 1800
 
@@ -63,5 +65,12 @@ CHECKS = (
     CheckSpec("checkpoint", "training.checkpoint", "deepspeed", distributed=True),
     CheckSpec("collectives", "distributed.collectives", "torch", distributed=True),
     CheckSpec("ddp", "distributed.ddp", "torch._dynamo", distributed=True),
-    CheckSpec("accelerate", "launched.accelerate", "python", package="accelerate", seconds=600),
 )
+
+
+def package_checks() -> list[CheckSpec]:
+    """Those of matrices/packages/."""
+    packages = load_packages().items()
+    return [
+        CheckSpec(**check.model_dump(), package=name) for name, known in packages for check in known.checks
+    ]

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from envbuilder.certificate.levels import CHECK_SET, mandatory
 from envbuilder.certificate.model import script_digest
-from envbuilder.certify.checks import CHECKS, SCRIPT_SECONDS, CheckSpec
+from envbuilder.certify.checks import CHECKS, SCRIPT_SECONDS, CheckSpec, package_checks
 from envbuilder.lock.model import Lock
 from envbuilder.support.errors import BadInput
 
@@ -52,15 +52,17 @@ def choose(
     scripts: Sequence[Path] = (),
     time_limit: float | None = None,
 ) -> list[CheckSpec]:
-    possible = mandatory(CHECK_SET, gpu=gpu, locked=locked, capabilities=(), packages=("accelerate",))
-    known = [spec.name for spec in CHECKS]
+    every = [*CHECKS, *package_checks()]
+    packages = [spec.package for spec in every if spec.package]
+    possible = mandatory(CHECK_SET, gpu=gpu, locked=locked, capabilities=(), packages=packages)
+    known = [spec.name for spec in every]
     for name in only:
         if name not in known:
             close = difflib.get_close_matches(name, known) or known
             raise BadInput(f"There is no check named {name}.", hint=f"Choose from: {', '.join(close)}.")
         if name not in possible:
             raise BadInput(f"The check {name} needs {'a made folder' if name == 'lock' else 'a GPU'}.")
-    specs = [spec for spec in CHECKS if spec.name in (only or possible) and (spec.quick or not quick or only)]
+    specs = [spec for spec in every if spec.name in (only or possible) and (spec.quick or not quick or only)]
     specs += _script_checks(scripts)
     return [dataclasses.replace(spec, seconds=time_limit or spec.seconds) for spec in specs]
 

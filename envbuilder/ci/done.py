@@ -9,8 +9,8 @@ from pathlib import Path
 from envbuilder import host
 from envbuilder.certificate.levels import CHECK_SET, meets
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
+from envbuilder.lock.ops import load_ops
 from envbuilder.lock.pins import read_pins
-from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import Extras, Gpu, Matrix
 from envbuilder.report.merge import merge
 from envbuilder.report.results import Result, gather
@@ -27,7 +27,7 @@ def _pinned_digest(row: SweepRow) -> str | None:
     files = {name: {"filename": name, "sha256": sha256} for name, sha256 in pins.hashes.items()}
     return Lock.model_construct(
         stack=row.stack,
-        ops=load_recipe().settings(row.stack, (), native=False),
+        ops=load_ops().settings(row.stack, (), native=False),
         conda=tuple(CondaPackage.model_construct(None, **files[name]) for name in pins.conda),
         python=tuple(PythonPackage.model_construct(None, **files[name]) for name in pins.python),
     ).digest

@@ -51,6 +51,8 @@ class Check(Record):
     needs: Literal["python", "torch", "torch._dynamo", "deepspeed"] = "torch"  # imported before the fork
     arguments: dict[str, object] = Field(default_factory=dict)
     seconds: float = 300
+    distributed: bool = False
+    finalize: bool = False
 
 
 class Package(Record):

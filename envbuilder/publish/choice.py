@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from envbuilder import host
 from envbuilder.certificate.levels import EARNED
 from envbuilder.certificate.model import Certificate, meets, parse_certificate
-from envbuilder.lock.recipe import load_recipe
+from envbuilder.lock.ops import load_ops
 from envbuilder.matrix import Hardware, Matrix, Request, Stack, satisfies
 from envbuilder.matrix.request import parse_driver
 from envbuilder.matrix.versions import key
@@ -71,9 +71,9 @@ class Wanted:
         anywhere = self.matrix.problems(offer.stack, Hardware())
         if problems := [p for p in self.matrix.problems(offer.stack, self.machine) if p not in anywhere]:
             return "this host cannot run it. " + " ".join(problem.message for problem in problems)
-        recipe = load_recipe()
-        if not self.request.gpus and (lacking := set(recipe.cpu_flags) - host.cpu_flags()):
-            return f"this host cannot run it. Its ops need an {recipe.cpu} CPU, with {', '.join(sorted(lacking))}."
+        table = load_ops()
+        if not self.request.gpus and (lacking := set(table.cpu_flags) - host.cpu_flags()):
+            return f"this host cannot run it. Its ops need an {table.cpu} CPU, with {', '.join(sorted(lacking))}."
         return None
 
     def rank(self, offer: Offer) -> tuple[object, ...]:

@@ -13,8 +13,8 @@ from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.install.preflight import check_prefix
 from envbuilder.lock.file import read_lock
+from envbuilder.lock.ops import load_ops
 from envbuilder.lock.pins import format_pins, pins_path, read_pins
-from envbuilder.lock.recipe import load_recipe
 from envbuilder.matrix import Extras, Matrix
 from envbuilder.support.errors import BadInput, EnvbuilderError
 from envbuilder.support.files import read_text, write_text
@@ -81,7 +81,7 @@ class Sweep:
                 read_pins(row.stack.id).verify(lock)
         except EnvbuilderError:
             return None
-        same_ops = lock.ops == load_recipe().settings(lock.stack, (), native=False)
+        same_ops = lock.ops == load_ops().settings(lock.stack, (), native=False)
         current = found and same_ops and (found.check_set, found.lock_digest) == (CHECK_SET, lock.digest)
         return found if current else None
 

@@ -22,7 +22,7 @@ from envbuilder.certificate.model import (
     read_certificate,
 )
 from envbuilder.certify import plan
-from envbuilder.certify.checks import CHECKS
+from envbuilder.certify.checks import CHECKS, package_checks
 from envbuilder.certify.suite import CHECKS_DIR
 from envbuilder.lock.model import Lock, OpSettings
 from envbuilder.matrix.stack import Extras, Gpu, Hardware
@@ -66,8 +66,8 @@ def test_the_shipped_schema_is_the_models_and_accepts_a_real_certificate(stored_
 def test_every_mandatory_check_has_a_function_and_a_line_in_the_manual():
     manual = (CHECKS_DIR.parents[2] / "docs" / "certification.md").read_text()
     mandatory = [name for group in vars(CHECK_SETS[CHECK_SET]).values() for name in group]
-    assert sorted(spec.name for spec in CHECKS) == sorted(mandatory)
-    for spec in CHECKS:
+    assert sorted(spec.name for spec in [*CHECKS, *package_checks()]) == sorted(mandatory)
+    for spec in [*CHECKS, *package_checks()]:
         module, function = spec.function.split(".")
         assert f"\ndef {function}(" in (CHECKS_DIR / f"{module}.py").read_text()
         assert f"`{spec.name}`" in manual
