@@ -32,7 +32,7 @@ def diagnose(
     json: Json = False,
 ) -> None:
     """Say why a run failed: the blame, the first real cause, its evidence and a fix."""
-    from envbuilder.diagnose.views import report
+    from envbuilder.diagnose.model import report
 
     diagnosis = _read(log)
     if json:

@@ -1,9 +1,12 @@
-"""The answer to a log."""
+"""What a log means, as a record and as people read it."""
 
+import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Blame = Literal["environment", "host", "config", "code", "unknown"]
+_INDENT = " " * 11
+_MOST_RANKS = 16
 
 
 @dataclass(frozen=True)
@@ -24,3 +27,36 @@ class Diagnosis:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def _row(label: str, lines: list[str]) -> list[str]:
+    return [f"{label + ':' if index == 0 else '':<{len(_INDENT)}}{line}" for index, line in enumerate(lines)]
+
+
+def _wrapped(*paragraphs: str) -> list[str]:
+    return [
+        line
+        for paragraph in paragraphs
+        for line in textwrap.wrap(paragraph, 88, break_long_words=False, break_on_hyphens=False)
+    ]
+
+
+def report(diagnosis: Diagnosis) -> str:
+    """The fix comes last, and a command in it gets a line of its own, to be copied."""
+    advice, colon, command = diagnosis.fix.partition(": envbuilder ")
+    fix = [*_wrapped(f"{advice}:"), f"  envbuilder {command}"] if colon else _wrapped(advice)
+    ranks = [str(rank) for rank in diagnosis.ranks]
+    if len(ranks) > _MOST_RANKS:
+        ranks[_MOST_RANKS:] = [f"and {len(ranks) - _MOST_RANKS} more"]
+    rows = {
+        "Blame": [f"{diagnosis.blame} ({diagnosis.kind})"],
+        "Cause": _wrapped(diagnosis.cause),
+        "Evidence": [f"> {line}" for line in diagnosis.evidence.splitlines()],
+        "Where": [diagnosis.where] if diagnosis.where else [],
+        "Ranks": _wrapped(", ".join(ranks)),
+        "Versions": _wrapped(", ".join(f"{name} {version}" for name, version in diagnosis.versions.items())),
+        "Rules": _wrapped(*diagnosis.problems),
+        "Set aside": _wrapped(*diagnosis.set_aside),
+        "Fix": fix,
+    }
+    return "\n".join(line for label, lines in rows.items() for line in _row(label, lines))

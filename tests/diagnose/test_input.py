@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from envbuilder.cli.diagnose import diagnose
 from envbuilder.diagnose import excerpt, explain
-from envbuilder.diagnose.views import report
+from envbuilder.diagnose.model import report
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import printable
 
