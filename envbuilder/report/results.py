@@ -10,13 +10,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from envbuilder.certificate.model import SIZE_LIMIT, Certificate, parse_certificate, shortfalls
-from envbuilder.certify.store import NAME as CERTIFICATE
 from envbuilder.matrix import Gpu, Stack
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
 from envbuilder.support.record import first_problem
 from envbuilder.sweep import state, tasks
 from envbuilder.sweep.state import RowFolder, RowStatus
+from envbuilder.workflow.folder import CERTIFICATE
 
 MAKE_JSON = "make.json"  # what `make --json` printed in a CI job, kept as ID/STAGE/make.json
 _NOT_SEARCHED = ("logs", "env", "slurm")

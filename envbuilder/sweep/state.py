@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +10,11 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from envbuilder.certificate.model import Certificate, read_certificate
-from envbuilder.certify import store
 from envbuilder.matrix import Stack
 from envbuilder.support.errors import BadInput, Unavailable
 from envbuilder.support.files import read_text, write_text
 from envbuilder.support.record import Record, first_problem
+from envbuilder.workflow.folder import Folder
 
 NAME = "row.json"
 ENDED = "slurm.json"
@@ -86,12 +84,10 @@ def read_status(path: Path) -> RowStatus:
         raise BadInput(f"{path} is not valid JSON: {error}.") from None
 
 
-class RowFolder:
+class RowFolder(Folder):
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
         self.id = path.name
-        self.lock_file = path / "conda-lock.yml"
-        self.logs = path / "logs"
 
     def claim(self, planned: RowStatus) -> None:
         """A sweep deletes environments, so it takes over no folder that it did not start."""
@@ -135,23 +131,13 @@ class RowFolder:
     def begin(self, planned: RowStatus, state: State) -> None:
         """The status goes first, so that no crash leaves an older pass in place of this run's result."""
         self.write(planned.changed(state))
-        store.begin(self.path)
+        self.withdraw_certificate()
 
     def note(self, state: State, cause: str = "", fix: str = "") -> None:
         self.write(self.status().changed(state, cause, fix))
-
-    def certificate(self) -> Certificate | None:
-        path = self.path / store.NAME
-        return read_certificate(path) if path.exists() else None
 
     def outcome(self) -> str:
         """The level, or else the state."""
         state = self.status().state
         certificate = self.certificate() if state == "checked" else None
         return certificate.level if certificate else state
-
-    def delete_environment(self) -> None:
-        if (self.path / "env").is_symlink():
-            (self.path / "env").unlink(missing_ok=True)
-        (self.path / "activate").unlink(missing_ok=True)
-        shutil.rmtree(self.path / ".envbuilder", ignore_errors=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from envbuilder.host import hardware
 from envbuilder.lock.file import LOCK_NAME, SIZE_LIMIT, format_lock, parse_lock
 from envbuilder.lock.model import NATIVE, Lock, OpSettings
-from envbuilder.lock.recipe import ALL, load_recipe
+from envbuilder.lock.ops import ALL, load_ops
 from envbuilder.matrix import Extras, Hardware, Request, Stack, satisfies, serves, summary
 from envbuilder.matrix.stack import Specs
 from envbuilder.support.errors import BadInput, Refused
@@ -59,11 +59,11 @@ def plan_lock(options: MakeOptions, reporter: Reporter) -> LockPlan:
 def _plan(options: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
     def select(folder: Folder | None, request: Request, ops: Sequence[str], native: bool) -> LockPlan:
         stack = _select(options, request, host, reporter, by_folder=folder is None)
-        recipe = load_recipe()
+        known = load_ops()
         if any(ALL in item.lower().split(",") for item in ops):
-            for name, reason in recipe.unbuildable(stack).items():
+            for name, reason in known.unbuildable(stack).items():
                 reporter.say(f"note: `all` does not include {name}: {reason}")
-        settings = recipe.settings(stack, ops, native=native)
+        settings = known.settings(stack, ops, native=native)
         return LockPlan(options, host, folder or Folder(Path(stack.id)), stack, request.extras, settings)
 
     asked = (options.flags.request(), options.ops, options.native)
@@ -101,7 +101,7 @@ def _mismatch(options: MakeOptions, lock: Lock) -> str | None:
     asked, held = request.extras.model_dump(), lock.extras.model_dump()
     if options.names_extras and any(set(asked[kind]) != set(held[kind]) for kind in asked):
         return f"its extras are {', '.join((*lock.extras.wheels, *lock.extras.conda)) or 'none'}"
-    if options.ops and load_recipe().settings(lock.stack, options.ops, native=False).names != lock.ops.names:
+    if options.ops and load_ops().settings(lock.stack, options.ops, native=False).names != lock.ops.names:
         return f"its ops are {', '.join(lock.ops.names)}"
     return "its ops are portable, not native" if options.native and lock.ops.cpu != NATIVE else None
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from envbuilder.cli.stack_flags import StackFlags
 from envbuilder.matrix import Extras, Hardware
 from envbuilder.support.errors import BadInput, EnvbuilderError, Refused
+from envbuilder.workflow.options import StackFlags
 
 REQUIREMENTS = """\
 # Training

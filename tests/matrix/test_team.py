@@ -1,9 +1,9 @@
 import pytest
 
-from envbuilder.cli.stack_flags import StackFlags
 from envbuilder.matrix import Hardware, Request
 from envbuilder.project.team import TeamMatrix
 from envbuilder.support.errors import BadInput
+from envbuilder.workflow.options import StackFlags
 
 TEAM = """\
 axes:
