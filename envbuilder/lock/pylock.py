@@ -11,7 +11,7 @@ from packaging.utils import parse_wheel_filename
 from envbuilder.lock.model import PythonPackage
 from envbuilder.sources.download import download
 from envbuilder.sources.mirrors import public
-from envbuilder.sources.uv_tool import Entry, Resolver
+from envbuilder.sources.uv_tool import PylockTable, Resolver
 from envbuilder.support.errors import BadInput, Refused
 
 _LEGACY_PLATFORMS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -34,21 +34,21 @@ def _tags(python: str, glibc: str) -> list[tags.Tag]:
     ]
 
 
-def address(file: Entry) -> str:
+def address(file: PylockTable) -> str:
     return str(file.get("url") or Path(file["path"]).absolute().as_uri())
 
 
-def _filename(file: Entry) -> str:
+def _filename(file: PylockTable) -> str:
     return str(file.get("name") or unquote(PurePosixPath(urlsplit(address(file)).path).name))
 
 
-def _best_file(entry: Entry, resolver: Resolver, pinned: Collection[str]) -> Entry:
+def _best_file(entry: PylockTable, resolver: Resolver, pinned: Collection[str]) -> PylockTable:
     wheels = {_filename(wheel): wheel for wheel in entry.get("wheels", [])}
     names = [name for name in wheels if name in pinned] or list(wheels)
     names.sort(key=lambda name: (parse_wheel_filename(name)[2], name), reverse=True)  # the last build first
     select = tags.create_compatible_tags_selector(_tags(resolver.python, resolver.glibc))
     fitting = select((wheels[name], parse_wheel_filename(name)[3]) for name in names)
-    file: Entry | None = next(fitting, None) or entry.get("sdist") or entry.get("archive")
+    file: PylockTable | None = next(fitting, None) or entry.get("sdist") or entry.get("archive")
     if "directory" in entry:
         raise BadInput(
             f"{entry['name']} is a local folder, which a lock cannot pin.",
@@ -59,7 +59,9 @@ def _best_file(entry: Entry, resolver: Resolver, pinned: Collection[str]) -> Ent
     return file
 
 
-def package_of(entry: Entry, resolver: Resolver, pinned: Collection[str] = ()) -> tuple[PythonPackage, str]:
+def package_of(
+    entry: PylockTable, resolver: Resolver, pinned: Collection[str] = ()
+) -> tuple[PythonPackage, str]:
     """The package, and its address with any token still in it, for downloading."""
     name, version = entry["name"], entry["version"]
     if vcs := entry.get("vcs"):

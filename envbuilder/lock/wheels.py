@@ -24,7 +24,7 @@ from envbuilder.matrix.stack import Extras, Specs, Stack
 from envbuilder.matrix.versions import build_tag
 from envbuilder.sources.download import download
 from envbuilder.sources.failures import failure
-from envbuilder.sources.uv_tool import Entry, Resolver
+from envbuilder.sources.uv_tool import PylockTable, Resolver
 from envbuilder.support import process
 from envbuilder.support.errors import EnvbuilderError, Refused
 from envbuilder.support.progress import Reporter
@@ -191,7 +191,7 @@ class WheelSolve:
             version = parse_sdist_filename(unquote(urlsplit(url).path).rpartition("/")[2])[1]
             self._examine({"name": name, "version": str(version), "archive": {"url": url}}, declare=True)
 
-    def _examine(self, entry: Entry, *, declare: bool = False) -> PythonPackage:
+    def _examine(self, entry: PylockTable, *, declare: bool = False) -> PythonPackage:
         package, url = package_of(entry, self.resolver, self.pins)
         if package.is_wheel or (package.sha256 in self.examined and not declare):
             return package

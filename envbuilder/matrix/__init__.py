@@ -7,10 +7,7 @@ from envbuilder.matrix.rules import Problem
 from envbuilder.matrix.stack import Extras, Gpu, Hardware, Request, Specs, Stack, TorchSource
 from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Refusal, Verdict, summary
 
-Entry = MatrixRow
-
 __all__ = [
-    "Entry",
     "Extras",
     "Gpu",
     "Hardware",

@@ -11,7 +11,7 @@ from envbuilder.matrix.gpus import GpuNames, ascending, serves
 from envbuilder.matrix.request import accepts, label, parse_driver, requested
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Problem, Rules, holds
 from envbuilder.matrix.search import Machine, Search, clashes
-from envbuilder.matrix.stack import Gpu, Hardware, Request, Specs, Stack, TorchSource
+from envbuilder.matrix.stack import Gpu, Hardware, Request, Specs, Stack
 from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Verdict, fits_a_command, make_command
 from envbuilder.matrix.versions import is_spans, within
 from envbuilder.support.errors import BadInput, Refused
@@ -67,12 +67,6 @@ class Matrix:
             and _has(entry.stack, wanted)
             and not self.rules.problems(machine.facts(machine.aim(entry.stack)))
         ]
-
-    def with_team_file(self, path: Path, torch_source: TorchSource | None = None) -> "Matrix":
-        """The same rules over a team's rows. `torch_source` holds wherever the file names none."""
-        from envbuilder.project.team import TeamMatrix
-
-        return TeamMatrix(self, path, torch_source)
 
     def resolve(self, request: Request) -> Request:
         """The request with a team's row spelled out as its stack's id, its GPUs and its extras."""

@@ -15,7 +15,7 @@ from envbuilder.sources.mirrors import Sources
 from envbuilder.support import cache, process
 from envbuilder.support.files import read_toml
 
-Entry = dict[str, Any]  # one package of a pylock.toml
+PylockTable = dict[str, Any]  # a package of a pylock.toml, or one of its files
 
 
 def run_uv(
@@ -66,7 +66,7 @@ class Resolver:
         constraints: Sequence[str] = (),
         preferences: Mapping[str, str] | None = None,
         options: Sequence[str] = (),
-    ) -> list[Entry] | process.Finished:
+    ) -> list[PylockTable] | process.Finished:
         """The solution, or uv's account of why there is none."""
         with tempfile.TemporaryDirectory(prefix="envbuilder-") as name:
             scratch = Path(name)
@@ -105,7 +105,7 @@ class Resolver:
             )
             return list(read_toml(scratch / "pylock.toml").get("packages", [])) if finished.ok else finished
 
-    def locate_sdist(self, name: str, version: str) -> Entry:
+    def locate_sdist(self, name: str, version: str) -> PylockTable:
         """Find a release's sdist on this machine's index, without running it."""
         alone = Resolver(
             self.python, self.glibc, self.sources, self.log, self.variables, {(name, version): ()}
