@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuilder.certificate.model import read_certificate
+from envbuilder.certificate.evidence import read_certificate
 from envbuilder.lock.ops import load_ops
 from envbuilder.lock.pins import read_pins
 from envbuilder.matrix import load_matrix, markdown_grid

@@ -3,19 +3,102 @@
 A recorded level is history, and stays when the check set is raised. Only a current certificate saves work.
 """
 
+import contextlib
 import hashlib
+import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from envbuilder.certificate.levels import CHECK_SET, EARNED, Level
-from envbuilder.certificate.model import Certificate, Machine, Subject
-from envbuilder.certificate.model import grade as grade
-from envbuilder.certificate.model import parse_certificate as parse_certificate
-from envbuilder.certificate.model import read_certificate as read_certificate
-from envbuilder.certificate.model import shortfalls as shortfalls
+from pydantic import ValidationError
+
+from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS, EARNED, Level, mandatory
+from envbuilder.certificate.model import SCHEMA, SIZE_LIMIT, Certificate, Machine, Subject
+from envbuilder.support.errors import BadInput
+from envbuilder.support.files import MEBIBYTE, read_text
+from envbuilder.support.record import first_problem
 from envbuilder.support.stack import Stack, serves
 
 UNTESTED = "untested"
+
+
+def shortfalls(certificate: Certificate) -> list[str]:
+    """What keeps a full run from a level, besides the checks that did not pass."""
+    host, subject, stack = certificate.host, certificate.subject, certificate.stack
+    gpu = host.gpu_present or bool(host.gpus)
+    capabilities = [tested.capability for tested in certificate.tested_gpus]
+    if not all(re.fullmatch(r"[0-9]{1,3}\.[0-9]", capability) for capability in capabilities):
+        return ["a tested GPU has no compute capability"]
+    locked = certificate.lock_digest is not None
+    needed = mandatory(
+        certificate.check_set,
+        gpu=gpu,
+        locked=locked,
+        capabilities=capabilities,
+        packages=certificate.versions,
+    )
+    missing = sorted(needed - {check.name for check in certificate.checks})
+    problems = {
+        f"mandatory checks did not run: {', '.join(missing)}": bool(missing),
+        "the host has a GPU, and torch ran on none": gpu and not capabilities,
+        "a GPU is named, and the host has none": bool(capabilities) and not gpu,
+        "training covered too few ranks": certificate.world_size < (len(capabilities) or 2),
+        "no GPU target is named": not certificate.targets,
+        "the environment has no lock digest": subject.kind == "environment" and not locked,
+        "an interpreter cannot have a lock digest": subject.kind == "interpreter" and locked,
+        "a stack and a lock digest go together": locked != (stack is not None),
+        "the stack is for another platform": bool(stack and stack.platform != certificate.platform),
+        "an image and an image digest go together": (subject.kind == "image") != bool(subject.image_digest),
+    }
+    return [problem for problem, found in problems.items() if found]
+
+
+def grade(certificate: Certificate) -> Level:
+    """The level that follows from the checks and the hardware, whatever the certificate claims."""
+    if certificate.failures or not certificate.checks:
+        return "failed"
+    if certificate.scope != "full":
+        return "none"
+    if shortfalls(certificate):
+        return "failed"
+    return "certified" if certificate.tested_gpus else "compiled"
+
+
+def _refuse_newer(text: str, source: str) -> None:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{source} is not valid JSON: {error}.") from None
+    for key, newest in (("schema", SCHEMA), ("check_set", CHECK_SET)):
+        found = document.get(key) if isinstance(document, dict) else None
+        if isinstance(found, int) and found > newest:
+            raise BadInput(
+                f"{source} is from a newer envbuilder ({key} {found}).", hint="Upgrade envbuilder."
+            )
+
+
+def parse_certificate(text: str, *, source: str = "The certificate") -> Certificate:
+    if len(text) > SIZE_LIMIT:
+        raise BadInput(f"{source} is over the limit of {SIZE_LIMIT // MEBIBYTE} MiB.")
+    text = text.removeprefix("\ufeff")
+    try:
+        certificate = Certificate.model_validate_json(text)
+    except ValidationError as error:
+        _refuse_newer(text, source)
+        raise BadInput(f"{source} is not a certificate: {first_problem(error)}.") from None
+    if certificate.check_set not in CHECK_SETS:
+        _refuse_newer(text, source)
+        raise BadInput(f"{source} names the unknown check set {certificate.check_set}.")
+    if certificate.level != (earned := grade(certificate)):
+        raise BadInput(
+            f"{source} claims the level {certificate.level}, but its checks and hardware give {earned}.",
+            hint="Run `envbuilder certify` again.",
+        )
+    return certificate
+
+
+def read_certificate(path: Path) -> Certificate:
+    return parse_certificate(read_text(path, limit=SIZE_LIMIT), source=str(path))
 
 
 def rank(outcome: str) -> int:
@@ -114,6 +197,9 @@ def row_level(outcomes: Sequence[str]) -> str:
 
 
 def recorded_level(results: Path, stack: Stack) -> str:
-    """A row's level by a matrix's results/. A certificate that claims more than it shows is refused."""
-    recorded = map(read_certificate, sorted((results / stack.id).glob("*.json")))
+    """A row's level by a matrix's results/. A damaged or edited file is no evidence; the report names it."""
+    recorded = []
+    for path in sorted((results / stack.id).glob("*.json")):
+        with contextlib.suppress(BadInput):
+            recorded.append(read_certificate(path))
     return row_level([one.level for one in latest(one for one in recorded if is_about(one, stack))])

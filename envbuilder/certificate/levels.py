@@ -84,9 +84,3 @@ def mandatory(
         *(chosen.with_bf16 if bf16 else ()),
         *(chosen.with_accelerate if "accelerate" in packages else ()),
     }
-
-
-def meets(level: str, required: str) -> bool:
-    """`failed` and `none` meet nothing."""
-    ranks = {str(name): rank for rank, name in enumerate(EARNED)}
-    return level in ranks and required in ranks and ranks[level] >= ranks[required]

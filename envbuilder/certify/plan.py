@@ -10,8 +10,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from envbuilder.certificate.evidence import script_digest
 from envbuilder.certificate.levels import CHECK_SET, mandatory
-from envbuilder.certificate.model import script_digest
 from envbuilder.certify.checks import CHECKS, SCRIPT_SECONDS, CheckSpec, package_checks
 from envbuilder.lock.model import Lock
 from envbuilder.support.errors import BadInput

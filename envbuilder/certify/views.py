@@ -5,7 +5,8 @@ import textwrap
 from typing import Any
 from xml.etree import ElementTree
 
-from envbuilder.certificate.model import Certificate, Check, shortfalls
+from envbuilder.certificate.evidence import shortfalls
+from envbuilder.certificate.model import Certificate, Check
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

@@ -38,7 +38,7 @@ def error(problem: EnvbuilderError) -> None:
 def checks(certificate: "Certificate", logs: Path, required: str | None = None) -> None:
     if not ci_log.active():
         return
-    from envbuilder.certificate.levels import meets
+    from envbuilder.certificate.evidence import meets
     from envbuilder.certify import suite, views
     from envbuilder.report.pages import escape
     from envbuilder.report.results import failures

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envbuilder import host
-from envbuilder.certificate.levels import CHECK_SET, meets
+from envbuilder.certificate.evidence import is_current, meets
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
 from envbuilder.lock.ops import load_ops
 from envbuilder.lock.pins import read_pins
 from envbuilder.matrix import Extras, Gpu, Matrix
 from envbuilder.report.merge import merge
-from envbuilder.report.results import Result, gather
+from envbuilder.report.results import gather
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput
 from envbuilder.sweep import child
@@ -57,30 +57,21 @@ def _same_gpu(matrix: Matrix, wanted: Gpu, tested: Gpu) -> bool:
         return False
 
 
-def _covers(matrix: Matrix, results: Sequence[Result], gpus: Sequence[Gpu]) -> bool:
-    tested = [gpu for result in results for gpu in result.gpus]
-    return bool(results) and all(any(_same_gpu(matrix, gpu, one) for one in tested) for gpu in gpus)
-
-
 def not_done(selection: Selection, rows: Sequence[SweepRow], paths: Sequence[Path]) -> list[SweepRow]:
     """On the selection's GPUs, or else this host's. With no GPU, a row is done once it is compiled."""
     matrix = selection.matrix
     named = [name for names in selection.request.gpus for name in names.split(",")]
     gpus = [matrix.parse_gpu(name) for name in named] or host.hardware().gpus
-    passes = {
-        line.id: [result for result in line.results if result.check_set == CHECK_SET]
-        for line in merge(gather(paths)).rows
-        if line.passed
-    }
-    today = digests([row for row in rows if _covers(matrix, passes.get(row.id, ()), gpus)])
-    return [
-        row
-        for row in rows
-        if not today.get(row.id)
-        or not _covers(
-            matrix, [result for result in passes[row.id] if result.lock_digest == today[row.id]], gpus
-        )
-    ]
+    passes = {row.id: row.certificates for row in merge(gather(paths)).rows if row.passed}
+
+    def done(row: SweepRow, digest: str | None = None) -> bool:
+        """With no digest, whether any would do."""
+        found = [one for one in passes.get(row.id, ()) if is_current(one, digest or one.lock_digest)]
+        tested = [gpu for one in found for gpu in one.tested_gpus]
+        return bool(found) and all(any(_same_gpu(matrix, gpu, one) for one in tested) for gpu in gpus)
+
+    today = digests([row for row in rows if done(row)])
+    return [row for row in rows if not (today.get(row.id) and done(row, today[row.id]))]
 
 
 def passed(rows: Sequence[SweepRow], paths: Sequence[Path], level: str) -> list[SweepRow]:

@@ -211,7 +211,7 @@ def run(
 @app.command(hidden=True)
 def task(folder: Path, job: str, scripts: Scripts = None) -> None:
     """One task of a Slurm array."""
-    from envbuilder.certificate.levels import meets
+    from envbuilder.certificate.evidence import meets
     from envbuilder.sweep import slurm
 
     flags = [word for script in scripts or () for word in ("--check", str(script))]

@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuilder import host
-from envbuilder.certificate.levels import EARNED
-from envbuilder.certificate.model import Certificate, meets, parse_certificate
+from envbuilder.certificate.evidence import meets, parse_certificate, rank
+from envbuilder.certificate.model import Certificate
 from envbuilder.lock.ops import load_ops
 from envbuilder.matrix import Hardware, Matrix, Request, Stack, satisfies
 from envbuilder.matrix.request import parse_driver
@@ -81,7 +81,7 @@ class Wanted:
         stack, certificate = offer.stack, offer.certificate
         mine = {gpu.capability for gpu in self.machine.gpus}
         return (
-            EARNED.index(certificate.level),
+            rank(certificate.level),
             len(mine.intersection(gpu.capability for gpu in certificate.tested_gpus)),
             key(stack.torch),
             stack.torch_cuda == stack.cuda,
@@ -162,7 +162,7 @@ def choose(registry: Registry, wanted: Wanted, cosign: Cosign | None) -> tuple[O
     near: dict[str, str] = {}
     others, low = {}, False
     signed = functools.cache(lambda digest: not cosign or cosign.is_signed(registry.connection, digest))
-    passing = [offer for offer in offers if offer.certificate.level in EARNED]
+    passing = [offer for offer in offers if rank(offer.certificate.level)]
     for offer in (*sorted(passing, key=wanted.rank, reverse=True), *(o for o in offers if o not in passing)):
         level = offer.certificate.level
         if reason := wanted.lacks(offer):

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder.certificate.model import Certificate, meets, read_certificate
+from envbuilder.certificate.evidence import meets, read_certificate
+from envbuilder.certificate.model import Certificate
 from envbuilder.certify import containers
 from envbuilder.image import engine, labels, layers
 from envbuilder.image.build import LOCAL_NAME, fixed_tag

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from envbuilder.certificate.levels import EARNED, meets
+from envbuilder.certificate.evidence import UNTESTED, is_about, latest, meets, rank, row_level
+from envbuilder.certificate.levels import EARNED
+from envbuilder.certificate.model import Certificate
 from envbuilder.matrix import Stack, load_matrix
 from envbuilder.matrix.versions import key
 from envbuilder.report.results import Result, ResultSet, RowFailure, gather, read_plan, what_is_wrong
@@ -22,10 +24,6 @@ JSON_NAME = "report.json"
 PENDING = ("untested", "planned", "building", "built", "queued", "running")
 _PLACEHOLDERS = ("untested", "missing", "planned")  # they say only that the row exists
 _OUTCOMES = {*EARNED, "failed", *_PLACEHOLDERS, *get_args(State)}
-
-
-def rank(outcome: str) -> int:
-    return next((number for number, level in enumerate(EARNED, 1) if level == outcome), 0)
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,13 @@ class ReportRow:
         return rank(self.outcome) > 0
 
     @property
+    def certificates(self) -> list[Certificate]:
+        return [result.certificate for result in self.results if result.certificate]
+
+    @property
     def gpus(self) -> list[str]:
         """Where it earned its outcome."""
-        here = (result for result in self.results if result.checked and result.outcome == self.outcome)
+        here = (result for result in self.results if result.certificate and result.outcome == self.outcome)
         return list(dict.fromkeys(result.place for result in here if result.place != "no GPU"))
 
     @property
@@ -85,10 +87,7 @@ class Report:
                     {
                         "level": result.outcome,
                         "date": result.date or None,
-                        "gpus": [gpu.name for gpu in result.gpus],
-                        "driver": result.driver,
-                        "image": result.image,
-                        "lock_digest": result.lock_digest,
+                        **result.details(),
                         "failures": [vars(failure) for failure in result.failures],
                     }
                     for result in row.results
@@ -105,34 +104,18 @@ class Report:
         }
 
 
-def _build(result: Result) -> tuple[object, ...]:
-    """Locks for other targets, or with other extras, stand beside each other. Neither replaces the other."""
-    return result.stack.gpus if result.stack else (), result.label
-
-
 def _current(results: Sequence[Result]) -> list[Result]:
-    """A pass is replaced by whatever came later: a new lock, a failure on that GPU, a run with no result."""
-    # Of two results from the same second, the worse one is taken to be the later.
-    ordered = sorted(results, key=lambda result: (result.date, -rank(result.outcome)))
-    checked = [result for result in ordered if result.checked]
-    digests = {_build(result): result.lock_digest for result in checked}
-    latest = {
-        (_build(result), result.place, result.image): result
-        for result in checked
-        if result.lock_digest == digests[_build(result)]
-    }
-    newest = checked[-1].date if checked else ""
-    unchecked = [result for result in ordered if not result.checked and result.outcome not in _PLACEHOLDERS]
+    """A pass is also replaced by a later run with no result. Locks with other extras stand beside each other."""
+    ordered = sorted(results, key=lambda result: result.date)
+    checked: list[Result] = []
+    for label in dict.fromkeys(result.label for result in ordered):
+        alike = {id(one.certificate): one for one in ordered if one.certificate and one.label == label}
+        kept = latest(one.certificate for one in alike.values() if one.certificate)
+        checked += [alike[id(certificate)] for certificate in kept]
+    newest = max((result.date for result in checked), default="")
+    unchecked = [one for one in ordered if not one.certificate and one.outcome not in _PLACEHOLDERS]
     later = [result for result in unchecked if result.final or result.date >= newest]
-    return [*latest.values(), *later[-1:]] or ordered[-1:]
-
-
-def _outcome(results: Sequence[Result]) -> str:
-    """A failure anywhere outweighs a pass elsewhere."""
-    outcomes = [result.outcome for result in results]
-    if "failed" in outcomes:
-        return "failed"
-    return next((outcome for outcome in outcomes if not rank(outcome)), max(outcomes, key=rank))
+    return [*checked, *later[-1:]] or ordered[-1:]
 
 
 def _command(row_id: str, stack: Stack | None) -> str:
@@ -148,7 +131,9 @@ def _merge_row(row_id: str, results: Sequence[Result]) -> ReportRow:
     current = _current(results)
     stack = next((result.stack for result in (*current, *results) if result.stack), None)
     command = next((result.command for result in results if result.command), None) or _command(row_id, stack)
-    return ReportRow(row_id, _outcome(current), stack, command, tuple(current))
+    return ReportRow(
+        row_id, row_level([result.outcome for result in current]), stack, command, tuple(current)
+    )
 
 
 def _order(row: ReportRow) -> tuple[object, ...]:
@@ -203,8 +188,13 @@ def read_baseline(path: Path) -> dict[str, str]:
 def build_report(paths: Sequence[Path], plan: Path | None = None, baseline: Path | None = None) -> Report:
     """With no paths, of the matrix's own rows and results."""
     expected = read_plan(plan) if plan else None
+    found = gather(paths or list(load_matrix().folder.glob("results")))
     if not paths:
-        matrix = load_matrix()
-        paths = list(matrix.folder.glob("results"))
-        expected = expected if plan else [Result(stack.id, "untested", "", stack) for stack in matrix.rows()]
-    return merge(gather(paths), expected, read_baseline(baseline) if baseline else None)
+        rows = {stack.id: stack for stack in load_matrix().rows()}
+        found.results = [
+            one
+            for one in found.results
+            if not one.certificate or is_about(one.certificate, rows.get(one.row))
+        ]
+        expected = expected if plan else [Result(row_id, UNTESTED, "", rows[row_id]) for row_id in rows]
+    return merge(found, expected, read_baseline(baseline) if baseline else None)

@@ -89,7 +89,7 @@ def _render(template: str, report: Report) -> str:
             "Passed": [row for row in report.rows if row.passed and row.id not in wrong_ids],
             "No result yet": [row for row in report.rows if not row.passed and row.id not in wrong_ids],
         },
-        on_gpu=any(result.gpus for row in report.rows for result in row.results),
+        on_gpu=any(one.tested_gpus for row in report.rows for one in row.certificates),
         totals=totals(report),
         mark=_MARK,
         version=__version__,

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from envbuilder.certificate.model import SIZE_LIMIT, Certificate, parse_certificate, shortfalls
-from envbuilder.matrix import Gpu, Stack
+from envbuilder.certificate.evidence import parse_certificate, place, shortfalls
+from envbuilder.certificate.model import SIZE_LIMIT, Certificate
+from envbuilder.matrix import Stack
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
 from envbuilder.support.record import first_problem
@@ -45,15 +46,23 @@ class Result:
     stack: Stack | None = None
     failures: tuple[RowFailure, ...] = ()
     command: str = ""
-    checked: bool = False
-    gpus: tuple[Gpu, ...] = ()
-    place: str = ""  # "2 x NVIDIA H100", "no GPU"
-    driver: str | None = None
-    image: bool = False
-    lock_digest: str | None = None
-    check_set: int | None = None
+    certificate: Certificate | None = None
     label: str = ""  # the folder of a bare certificate, where its name may be that of a team's row
     final: bool = False  # its date is only a file's, so no certificate is taken to be later
+
+    @property
+    def place(self) -> str:
+        return place(self.certificate) if self.certificate else ""
+
+    def details(self) -> dict[str, object]:
+        """Of the run, as report.json has them."""
+        found = self.certificate
+        return {
+            "gpus": [gpu.name for gpu in found.tested_gpus] if found else [],
+            "driver": found and found.host.driver,
+            "image": bool(found and found.subject.kind == "image"),
+            "lock_digest": found and found.lock_digest,
+        }
 
 
 def failures(certificate: Certificate) -> tuple[RowFailure, ...]:
@@ -63,33 +72,6 @@ def failures(certificate: Certificate) -> tuple[RowFailure, ...]:
     if certificate.level == "failed" and not causes:
         return (RowFailure("", "; ".join(shortfalls(certificate))),)
     return tuple(RowFailure(", ".join(names), *cause) for cause, names in causes.items())
-
-
-def _place(certificate: Certificate) -> str:
-    names = [gpu.name for gpu in certificate.tested_gpus or certificate.host.gpus]
-    counted = [
-        f"{names.count(name)} x {name}" if names.count(name) > 1 else name for name in sorted(set(names))
-    ]
-    return ", ".join(counted) or ("a GPU that does not answer" if certificate.host.gpu_present else "no GPU")
-
-
-def _from_certificate(row: str, certificate: Certificate, command: str, label: str) -> Result:
-    return Result(
-        row=row,
-        outcome=certificate.level,
-        date=certificate.date,
-        stack=certificate.stack,
-        failures=failures(certificate),
-        command=command,
-        checked=True,
-        gpus=certificate.tested_gpus,
-        place=_place(certificate),
-        driver=certificate.host.driver,
-        image=certificate.subject.kind == "image",
-        lock_digest=certificate.lock_digest,
-        check_set=certificate.check_set,
-        label=label,
-    )
 
 
 def _from_status(status: RowStatus) -> Result:
@@ -118,7 +100,8 @@ class ResultSet:
         else:
             name, stack_id = path.parent.name, certificate.stack.id
             label = name if not row and name.startswith(f"{stack_id}-") else ""
-            self.results.append(_from_certificate(row or stack_id, certificate, command, label))
+            about = (certificate.level, certificate.date, certificate.stack, failures(certificate))
+            self.results.append(Result(row or stack_id, *about, command, certificate, label))
 
     def sweep_row(self, folder: RowFolder, status: RowStatus) -> None:
         if status.state != "checked":
@@ -224,7 +207,7 @@ def read_plan(path: Path) -> list[Result]:
         rows = json.loads(read_text(path, limit=16 * MEBIBYTE))
         if not isinstance(rows, list):
             raise TypeError
-        stacks = [{name: row[name] for name in Stack.model_fields} for row in rows]
+        stacks = [{name: row[name] for name in Stack.model_fields if name in row} for row in rows]
         return [
             Result(str(row["id"]), "missing", "", Stack(**stack), missing, str(row.get("command", "")))
             for row, stack in zip(rows, stacks, strict=True)

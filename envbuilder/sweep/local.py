@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from envbuilder import host
-from envbuilder.certificate.model import best_level, meets
+from envbuilder.certificate.evidence import covers
 from envbuilder.matrix import Hardware
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput
@@ -43,17 +43,6 @@ def slots(hardware: Hardware, gpus_per_row: int) -> list[Slot]:
     return found or [Slot(hardware, {})]
 
 
-def _passed_here(sweep: Sweep, row: SweepRow, hardware: Hardware, gpus_per_row: int) -> bool:
-    found = sweep.kept_certificate(row)
-    return (
-        found is not None
-        and meets(found.level, best_level(hardware))
-        and set(found.tested_gpus) <= set(hardware.gpus)
-        and (not hardware.gpus or len(found.tested_gpus) >= gpus_per_row)
-        and found.host.driver == hardware.driver
-    )
-
-
 def _make(sweep: Sweep, row: SweepRow, slot: Slot, reporter: Reporter) -> None:
     folder = sweep.folder(row)
     try:
@@ -74,7 +63,7 @@ def _make(sweep: Sweep, row: SweepRow, slot: Slot, reporter: Reporter) -> None:
 
 def run(sweep: Sweep, reporter: Reporter, gpus_per_row: int = 1) -> None:
     hardware = host.hardware()
-    places = slots(hardware, gpus_per_row)
+    machine, places = host.describe(hardware), slots(hardware, gpus_per_row)
     sweep.claim()
     waiting = deque(sweep.rows)
     limit = CacheLimit(sweep.cache_limit, reporter)
@@ -88,7 +77,7 @@ def run(sweep: Sweep, reporter: Reporter, gpus_per_row: int = 1) -> None:
                 return
             folder = sweep.folder(row)
             with folder.held():
-                if _passed_here(sweep, row, hardware, gpus_per_row):
+                if (kept := sweep.kept_certificate(row)) and covers(kept, machine, gpus_per_row):
                     folder.delete_environment()
                     reporter.say(f"kept   {sweep.title(row)}: {folder.outcome()}")
                 else:

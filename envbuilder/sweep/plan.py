@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder.certificate.levels import CHECK_SET, meets
+from envbuilder.certificate.evidence import is_current, meets
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.install.preflight import check_prefix
@@ -47,7 +47,9 @@ class Sweep:
 
     def planned(self, row: SweepRow) -> RowStatus:
         asked = (row.stack, row.extras, self.matrix.specs(row.stack))
-        text = "".join(part.model_dump_json() for part in asked).encode()
+        pins = sorted(read_pins(row.stack.id).hashes.items())
+        solved_freely = row.extras != Extras() and not self.use_pins  # which its lock does not show
+        text = repr([*(part.model_dump_json() for part in asked), pins, solved_freely]).encode()
         inputs = hashlib.sha256(b"\0".join([text, *(script.read_bytes() for script in self.scripts)]))
         return RowStatus(id=row.id, stack=row.stack, command=row.command, inputs=inputs.hexdigest())
 
@@ -77,13 +79,13 @@ class Sweep:
             return None
         try:
             found, lock = folder.certificate(), read_lock(folder.lock_file)
-            if self.use_pins:
-                read_pins(row.stack.id).verify(lock)
         except EnvbuilderError:
             return None
+        pinned = read_pins(row.stack.id).hashes if self.use_pins and row.extras == Extras() else {}
+        if pinned and pinned != {package.filename: package.sha256 for package in lock.packages}:
+            return None
         same_ops = lock.ops == load_ops().settings(lock.stack, (), native=False)
-        current = found and same_ops and (found.check_set, found.lock_digest) == (CHECK_SET, lock.digest)
-        return found if current else None
+        return found if found and same_ops and is_current(found, lock.digest) else None
 
     @contextlib.contextmanager
     def working_on(self, row: SweepRow, state: State, reporter: Reporter) -> Iterator[Step]:
@@ -99,8 +101,13 @@ class Sweep:
             step.failed = step.detail != "built" and not meets(step.detail, "compiled")
 
     def record_row(self, row: SweepRow, reporter: Reporter) -> None:
-        if self.record:
-            _record(self.folder(row), self.record, reporter)
+        if not self.record:
+            return
+        folder = self.folder(row)
+        if (status := folder.status()).inputs != self.planned(row).inputs:
+            reporter.say(f"note: {row.id} was changed since it was built, so it is not recorded")
+        elif _record(folder, self.record, reporter):  # its own pins do not outdate it
+            folder.write(status.model_copy(update={"inputs": self.planned(row).inputs}))
 
 
 def _refuse_unrecordable(rows: Sequence[SweepRow], matrices: Path) -> None:
@@ -120,11 +127,11 @@ def _gpu_slug(certificate: Certificate) -> str:
     return slug or ("unknown-gpu" if certificate.host.gpu_present else "no-gpu")
 
 
-def _record(folder: RowFolder, matrices: Path, reporter: Reporter) -> None:
+def _record(folder: RowFolder, matrices: Path, reporter: Reporter) -> bool:
     certificate = folder.certificate() if folder.status().state == "checked" else None
     if not certificate:
         reporter.say(f"note: {folder.id} has no certificate, so {matrices} keeps what it had for it")
-        return
+        return False
     lock = read_lock(folder.lock_file)
     pins, path = format_pins(lock), pins_path(lock.stack.id, matrices)
     results = matrices / "results" / lock.stack.id
@@ -136,3 +143,4 @@ def _record(folder: RowFolder, matrices: Path, reporter: Reporter) -> None:
                 reporter.say(f"note: removed {other}, which was for the files that were pinned before")
     write_text(path, pins)
     write_text(mine, certificate.to_json())
+    return True

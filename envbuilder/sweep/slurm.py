@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder.certificate.levels import meets
+from envbuilder.certificate.evidence import meets
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Unavailable
 from envbuilder.support.files import write_text

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from envbuilder import host
 from envbuilder.certificate.evidence import best_level, meets
-from envbuilder.certificate.model import Certificate, describe
+from envbuilder.certificate.model import Certificate
 from envbuilder.certify import plan, targets
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
@@ -45,7 +45,7 @@ def certify(options: CertifyOptions, reporter: Reporter) -> Checked:
     only = [name.strip().lower() for group in options.only for name in group.split(",")]
     partial = options.quick or bool(only)
     target, made = locate(options.target)
-    best = best_level(describe(host.hardware()))
+    best = best_level(host.describe(host.hardware()))
     # Refuse bad input before the last certificate is withdrawn.
     plan.choose(gpu=best == "certified", locked=bool(target.lock), only=only, scripts=options.scripts)
     if options.junit and options.junit.is_dir():

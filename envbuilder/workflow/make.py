@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from envbuilder import host
 from envbuilder.certificate.evidence import is_current_here
-from envbuilder.certificate.model import Certificate, describe
+from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.image.render import base_of, rendered, rendered_names
 from envbuilder.inside.build.hook import MODULE
@@ -150,5 +151,5 @@ def _readable_certificate(folder: Folder) -> Certificate | None:
 def valid_certificate(plan: LockPlan, lock: Lock, image_digest: str | None = None) -> Certificate | None:
     """The folder's certificate, if it makes another run of the checks needless."""
     found = _readable_certificate(plan.folder)
-    here, scripts = describe(plan.host), plan.options.scripts
+    here, scripts = host.describe(plan.host), plan.options.scripts
     return found if found and is_current_here(found, lock.digest, here, scripts, image_digest) else None

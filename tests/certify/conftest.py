@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from envbuilder import host
-from envbuilder.certificate.model import read_certificate
+from envbuilder.certificate.evidence import read_certificate
 from envbuilder.certify import suite, targets
 from envbuilder.matrix.stack import Gpu, Hardware
 from envbuilder.support.progress import Reporter

@@ -7,20 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.certificate import model as certificates
+from envbuilder import host
+from envbuilder.certificate import evidence
+from envbuilder.certificate.evidence import best_level, grade, meets, parse_certificate, read_certificate
 from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS
-from envbuilder.certificate.model import (
-    SCHEMA_FILE,
-    Certificate,
-    Check,
-    Subject,
-    best_level,
-    grade,
-    is_current,
-    meets,
-    parse_certificate,
-    read_certificate,
-)
+from envbuilder.certificate.model import SCHEMA_FILE, Certificate, Check, Subject
 from envbuilder.certify import plan
 from envbuilder.certify.checks import CHECKS, package_checks
 from envbuilder.certify.suite import CHECKS_DIR
@@ -44,8 +35,10 @@ def without(certificate, name):
 def on_gpu(certificate, gpu=H100):
     """What a GPU run would record, for the grading rules only."""
     more = tuple(Check(name=name, status="passed", seconds=1) for name in GPU_CHECKS.split())
-    host = changed(certificate.host, gpu_present=True, gpus=(gpu,), driver="580.65.06")
-    return changed(certificate, host=host, tested_gpus=(gpu,), world_size=1, checks=certificate.checks + more)
+    shown = changed(certificate.host, gpu_present=True, gpus=(gpu,), driver="580.65.06")
+    return changed(
+        certificate, host=shown, tested_gpus=(gpu,), world_size=1, checks=certificate.checks + more
+    )
 
 
 def test_a_stored_certificate_opens_whole(stored, stored_file):
@@ -130,9 +123,10 @@ def test_meets():
 
 
 def test_best_level(no_gpu, monkeypatch):
-    assert (best_level(Hardware()), best_level(Hardware(gpus=(T4,)))) == ("compiled", "certified")
-    monkeypatch.setattr(certificates.this_host, "gpu_present", lambda: True)  # one whose driver is broken
-    assert best_level(Hardware()) == "certified"
+    assert best_level(host.describe(Hardware())) == "compiled"
+    assert best_level(host.describe(Hardware(gpus=(T4,)))) == "certified"
+    monkeypatch.setattr(host, "gpu_present", lambda: True)  # one whose driver is broken
+    assert best_level(host.describe(Hardware())) == "certified"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +134,7 @@ def test_best_level(no_gpu, monkeypatch):
     [
         ({"level": "certified"}, "claims the level certified, but its checks and hardware give compiled"),
         ({"checks": []}, "give failed"),
-        ({"schema": 2}, "newer envbuilder"),
+        ({"schema": 3}, "newer envbuilder"),
         ({"check_set": 99}, "newer envbuilder"),
         ({"check_set": 0}, "unknown check set"),
         ({"checks": [{"name": "lock"}]}, "checks.0.status"),
@@ -175,11 +169,21 @@ def test_no_one_field_turns_compiled_into_certified(stored_file, data):
         parse_certificate(json.dumps(document))
 
 
+def is_current(certificate, lock, hardware, scripts=()):
+    return evidence.is_current_here(certificate, lock.digest, host.describe(hardware), scripts)
+
+
+def test_a_certificate_is_for_its_stacks_platform(stored):
+    assert stored.platform == stored.stack.platform == "linux-64"
+    assert grade(changed(stored, platform="linux-aarch64")) == "failed"
+    assert json.loads(changed(stored, schema_version=2).to_json())["platform"] == "linux-64"
+
+
 def test_is_current(stored, no_gpu, write, monkeypatch):
     ops = OpSettings(names=("cpu_adam",), cpu="x86-64-v3")
     lock = Lock(stack=stored.stack, extras=Extras(), ops=ops, conda=(), python=())
     here, script = Hardware(glibc="2.36"), write("mine.py", "pass")
-    certificate = changed(stored, lock_digest=lock.digest, host=certificates.describe(here))
+    certificate = changed(stored, lock_digest=lock.digest, host=host.describe(here))
     assert is_current(certificate, lock, here)
     assert not is_current(changed(certificate, level="failed"), lock, here)
     assert not is_current(certificate, changed(lock, ops=changed(ops, cpu="native")), here)
@@ -195,5 +199,5 @@ def test_is_current(stored, no_gpu, write, monkeypatch):
     certificate = changed(certificate, checks=(*certificate.checks, ran))
     assert is_current(certificate, lock, here, [script])
     assert not is_current(certificate, lock, here, [write("mine.py", "raise SystemExit(1)")])
-    monkeypatch.setattr(certificates, "CHECK_SET", CHECK_SET + 1)
+    monkeypatch.setattr(evidence, "CHECK_SET", CHECK_SET + 1)
     assert not is_current(certificate, lock, here)

@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 
-from envbuilder.certificate.model import SCHEMA_FILE, read_certificate
+from envbuilder.certificate.evidence import read_certificate
+from envbuilder.certificate.model import SCHEMA_FILE
 
 
 def test_a_failed_interpreter_gives_one_document_junit_and_exit_1(command, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuilder.certificate.model import parse_certificate
+from envbuilder.certificate.evidence import parse_certificate
 from envbuilder.certify import plan, suite, targets
 from envbuilder.certify.checks import CheckSpec
 from envbuilder.support.errors import BadInput

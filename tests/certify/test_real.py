@@ -9,9 +9,10 @@ import sys
 import jsonschema
 import pytest
 
-from envbuilder.certificate.model import SCHEMA_FILE, read_certificate
+from envbuilder.certificate.evidence import read_certificate
+from envbuilder.certificate.model import SCHEMA_FILE
 from envbuilder.certify import plan, suite, targets
-from envbuilder.certify.checks import CHECKS
+from envbuilder.certify.checks import CHECKS, package_checks
 from envbuilder.inside.checks import fatbin
 from envbuilder.lock.file import read_lock
 from envbuilder.support.paths import PACKAGE
@@ -71,7 +72,9 @@ def test_the_gpu_checks_that_can_take_the_cpu_as_their_device(real_folder, tmp_p
         "bitsandbytes-adamw8bit",
         "zero2-adamw8bit",
     ]
-    monkeypatch.setattr(plan, "choose", lambda **_: [spec for spec in CHECKS if spec.name in names])
+    monkeypatch.setattr(
+        plan, "choose", lambda **_: [spec for spec in (*CHECKS, *package_checks()) if spec.name in names]
+    )
     target = targets.environment(real_folder / "env", read_lock(real_folder / "conda-lock.yml"))
     certificate = suite.certify(target, reporter=Reporter(), logs=tmp_path, only=names)
     assert (len(certificate.checks), messages(certificate)) == (len(names), {})

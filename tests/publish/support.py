@@ -4,8 +4,9 @@ import functools
 import json
 from pathlib import Path
 
+from envbuilder.certificate.evidence import grade, read_certificate
 from envbuilder.certificate.levels import CHECK_SETS
-from envbuilder.certificate.model import Check, Subject, grade, read_certificate
+from envbuilder.certificate.model import Check, Subject
 from envbuilder.matrix import Gpu
 
 A100, H100 = Gpu(name="NVIDIA A100", capability="8.0"), Gpu(name="NVIDIA H100", capability="9.0")

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from envbuilder.certificate.model import read_certificate
+from envbuilder.certificate.evidence import read_certificate
 from envbuilder.lock.file import read_lock
 from tests.real.test_stack import ENVBUILDER, output
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from envbuilder.certificate.model import read_certificate
+from envbuilder.certificate.evidence import read_certificate
 from envbuilder.lock.file import read_lock
 from envbuilder.support.paths import matrices_dir
 from tests.support import packages

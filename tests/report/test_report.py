@@ -1,10 +1,14 @@
 import json
 import re
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from envbuilder.certificate.levels import Level
+from envbuilder.certificate.model import Certificate
+from envbuilder.matrix import load_matrix
 from envbuilder.report.merge import merge
 from envbuilder.report.results import Result, ResultSet
 from envbuilder.sweep import tasks
@@ -44,12 +48,16 @@ def test_a_pass_with_other_extras_hides_no_failure(cli, stacks, tmp_path):
 OUTCOMES = st.sampled_from(["certified", "compiled", "failed", "error", "killed", "queued", "planned"])
 
 
-@settings(derandomize=True, max_examples=150, database=None)
+@settings(derandomize=True, max_examples=150, database=None, deadline=None)
 @given(st.lists(st.tuples(OUTCOMES, st.sampled_from("123"), st.sampled_from("ab")), min_size=1, max_size=6))
 def test_no_row_passes_when_its_latest_attempt_did_not(attempts):
-    checked = ("certified", "compiled", "failed")
+    def checked(outcome, date, place):
+        gpu = {"a": A100, "b": H100}[place]
+        found = Certificate.model_validate(certificate(load_matrix().rows()[0], gpu=gpu, day=int(date)))
+        return found.model_copy(update={"level": outcome}) if outcome in get_args(Level) else None
+
     results = [
-        Result("row", outcome, date, command="make", checked=outcome in checked, place=place)
+        Result("row", outcome, date, command="make", certificate=checked(outcome, date, place))
         for outcome, date, place in attempts
     ]
     (line,) = merge(ResultSet(results)).rows

@@ -4,11 +4,11 @@ This lives in the tests so that the product has no way to make a level easier to
 """
 
 from envbuilder import host
-from envbuilder.certificate import model as certificate
+from envbuilder.certificate import evidence
 from envbuilder.certify import plan
 from envbuilder.cli.main import main
 
-certificate.shortfalls = lambda _: []
+evidence.shortfalls = lambda _: []
 host.gpu_present = lambda: bool(host.hardware().gpus)  # so that the tests can hide a real one
 plan.mandatory = lambda *_, **__: {"lock"}
 main()

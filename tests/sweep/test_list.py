@@ -87,7 +87,7 @@ def test_a_row_is_done_only_for_its_digest_and_gpu(cli, stacks, tmp_path, monkey
     assert left("--gpu", "h100") == left("--gpu", "9.0") == left() == []
     assert left("--gpu", "h200") == left("--gpu", "a100") == left("--gpu", "h100,a100") == [stack.id]
     with monkeypatch.context() as later:
-        later.setattr("envbuilder.ci.done.CHECK_SET", 2)
+        later.setattr("envbuilder.certificate.evidence.CHECK_SET", 99)
         assert left("--gpu", "h100") == [stack.id]
     pins.write_text(format_pins(lock).replace("0" * 64, "1" * 64))
     assert left("--gpu", "h100") == [stack.id]
