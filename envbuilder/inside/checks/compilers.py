@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import inspect
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from . import device, toolchain
-from .context import Context, compare, require
+from .context import Context, Details, compare, require
 from .machine_code import targets
-
-if TYPE_CHECKING:
-    from .context import Details
 
 _SIGNATURE = {"source": "*fp32", "result": "*fp32", "width": "i32"}
 _BLOCK = 256

@@ -13,10 +13,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Dict  # noqa: UP035
 
-if TYPE_CHECKING:
-    Details = dict[str, Any]
+Details = Dict[str, Any]  # noqa: UP006  (evaluated, and the target may be Python 3.8)
 
 REMAKE = "Make the environment again with `envbuilder make`."
 _ERROR = re.compile(r"\b(error|fatal) *:|^(\[rank\d+\]: )?[\w.]*(Error|Exception|Failure)(: |$)")

@@ -8,15 +8,11 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from . import device, fatbin, prebuilt
-from .context import Context, Failure, package_folder, require, some
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Context, Details, Failure, package_folder, require, some
 
 _CUDA_LIBRARY = re.compile(
     r"lib(cudart|cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cupti|nccl|nvrtc|nvJitLink|nvToolsExt"

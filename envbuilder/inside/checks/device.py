@@ -5,14 +5,11 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from .context import Context, Failure, compare, require
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Context, Details, Failure, compare, require
 
 # A few times each format's rounding step. TF32 is switched off: it would miss the first.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}

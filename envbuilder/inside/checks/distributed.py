@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from . import device, model
-from .context import Context, compare, require
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Context, Details, compare, require
 
 # How far the losses may stray from those of plain float64 training, as a share of the first loss.
 LOSS_TOLERANCES = {"fp32": 2e-3, "fp16": 3e-2, "bf16": 5e-2, "8-bit": 1e-1}

@@ -21,15 +21,10 @@ import resource
 import shutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import environ, supervisor
-from .context import Context
-
-if TYPE_CHECKING:
-    from .context import Details
-
-    CheckSpec = dict[str, Any]
+from .context import Context, Details
 
 _STAGES = ("python", "torch", "torch._dynamo", "deepspeed")
 _GPU_SLOTS = 4
@@ -112,16 +107,16 @@ class Driver:
         (self.scratch / name).mkdir()
         return self.scratch / name
 
-    def _applies(self, spec: CheckSpec) -> bool:
+    def _applies(self, spec: Details) -> bool:
         if spec["bf16"] and any(float(capability) < 8 for capability in self.context.capabilities[:2]):
             return False
         return not spec["package"] or importlib.util.find_spec(spec["package"]) is not None
 
-    def _finish(self, spec: CheckSpec, outcome: dict[str, Any]) -> None:
+    def _finish(self, spec: Details, outcome: dict[str, Any]) -> None:
         supervisor.write_json(spec["folder"] / "outcome.json", outcome)
         os.write(self.report, json.dumps({"finished": spec["name"]}).encode() + b"\n")
 
-    def _stage(self, stage: int, specs: list[CheckSpec]) -> None:
+    def _stage(self, stage: int, specs: list[Details]) -> None:
         later = [spec for spec in specs if spec["stage"] > stage]
         now = sorted((spec for spec in specs if spec["stage"] == stage), key=lambda spec: -spec["seconds"])
         pids = [supervisor.fork(self._supervise_import, stage + 1, later)] if later else []
@@ -129,7 +124,7 @@ class Driver:
         for pid in pids:
             os.waitpid(pid, 0)
 
-    def _supervise_import(self, stage: int, specs: list[CheckSpec]) -> None:
+    def _supervise_import(self, stage: int, specs: list[Details]) -> None:
         folder = self._folder(self.stages[stage])
 
         def import_and_go_on() -> None:
@@ -148,7 +143,7 @@ class Driver:
                 self._finish(spec, {**outcome, "message": message, "seconds": 0})
         supervisor.end_descendants()
 
-    def _supervise(self, spec: CheckSpec) -> None:
+    def _supervise(self, spec: Details) -> None:
         os.read(self.take_slot, 1)
         work = spec["folder"] / "work"
         try:
@@ -166,7 +161,7 @@ class Driver:
         shutil.rmtree(work, ignore_errors=True)
         self._finish(spec, outcome)
 
-    def _rank(self, spec: CheckSpec, work: Path, rank: int) -> None:
+    def _rank(self, spec: Details, work: Path, rank: int) -> None:
         def check() -> Any:
             if spec["distributed"]:
                 environ.become_rank(rank, self.context.world_size)

@@ -7,12 +7,8 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from .context import Context, Failure, require, run
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Context, Details, Failure, require, run
 
 
 def script(context: Context, path: str, sha256: str) -> Details:

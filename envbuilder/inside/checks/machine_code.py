@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from . import fatbin, prebuilt
-from .context import Context, Failure, package_folder, require
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Context, Details, Failure, package_folder, require
 
 
 def targets(context: Context) -> list[str]:

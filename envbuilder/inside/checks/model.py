@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from .context import require, rounded
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Details, require, rounded
 
 STEPS = 12
 BATCH = 8

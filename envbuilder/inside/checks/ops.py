@@ -6,16 +6,13 @@ import contextlib
 import os
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from . import prebuilt
-from .context import Context, Failure, compare, require
+from .context import Context, Details, Failure, compare, require
 from .device import start
-
-if TYPE_CHECKING:
-    from .context import Details
 
 # Odd sizes reach the tails of the SIMD loops, and the largest spans two of FusedAdam's chunks.
 _SHAPES = ((3,), (1031,), (257, 129), (70001,))

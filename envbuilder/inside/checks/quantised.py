@@ -6,16 +6,13 @@ import ctypes
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from . import device, model
-from .context import REMAKE, Context, package_folder, require, rounded
+from .context import REMAKE, Context, Details, package_folder, require, rounded
 from .machine_code import require_code, targets
-
-if TYPE_CHECKING:
-    from .context import Details
 
 _OTHER_RELEASE = "Install a bitsandbytes that was built for this CUDA and GPU: `envbuilder check` names one."
 

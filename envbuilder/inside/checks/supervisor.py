@@ -13,12 +13,9 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .context import Failure, last_frame, signal_name
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Details, Failure, last_frame, signal_name
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LOG_BYTES = 1 << 20

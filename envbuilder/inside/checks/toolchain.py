@@ -11,13 +11,9 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from .context import REMAKE, Context, Failure, require, run
+from .context import REMAKE, Context, Details, Failure, require, run
 from .machine_code import require_code, targets
-
-if TYPE_CHECKING:
-    from .context import Details
 
 _INSTALL_TOOLKIT = (
     "Install a CUDA toolkit of torch's CUDA version and set CUDA_HOME, or use `envbuilder make`."

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import deepspeed
 import torch
 
 from . import device, distributed, model, ops, over_gloo, prebuilt, quantised
-from .context import Context, compare, require
-
-if TYPE_CHECKING:
-    from .context import Details
+from .context import Context, Details, compare, require
 
 _BUCKET = 20_000  # several to a step; the defaults would take gigabytes
 
