@@ -26,12 +26,12 @@ ARG STACK
 RUN --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
     PYTHONPATH=/locker sh /run/tools/tools.sh /run/tools/python -m envbuilder lock --out /folder \
     --id "${STACK:?name one with --build-arg STACK=ID}"
-RUN /run/tools/python -B /folder/image-recipe/steps.py plan
+RUN /run/tools/python -B /folder/image-recipe/inside image plan
 
 FROM tools AS toolchain
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/toolchain,target=/run/step \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /run/tools/python /run/step/steps.py toolchain
+    sh /run/tools/tools.sh /run/tools/python /run/step/inside image toolchain
 
 # The CUDA base: the OS, Python and the toolchain.
 FROM ${BASE} AS base
@@ -60,15 +60,15 @@ LABEL org.opencontainers.image.title="envbuilder CUDA base"
 FROM base AS torch
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/nvidia,target=/run/step \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/steps.py nvidia
+    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/inside image nvidia
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/torch,target=/run/step \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/steps.py torch
+    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/inside image torch
 
 FROM torch AS compile-ops
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/compile-ops,target=/run/step \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/steps.py compile-ops
+    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/inside image compile-ops
 
 FROM scratch AS built-ops
 COPY --from=compile-ops /run/built /
@@ -77,12 +77,12 @@ FROM torch AS ops
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/ops,target=/run/step \
     --mount=from=compile-ops,source=/run/built,target=/run/built \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/steps.py ops
+    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/inside image ops
 
 FROM ops AS compile-extras
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/compile-extras,target=/run/step \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/steps.py compile-extras
+    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/inside image compile-extras
 
 FROM scratch AS built-extras
 COPY --from=compile-extras /run/built /
@@ -92,7 +92,7 @@ FROM ops AS stack
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/extras,target=/run/step \
     --mount=from=compile-extras,source=/run/built,target=/run/built \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
-    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/steps.py extras
+    sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/inside image extras
 ARG BASE
 ARG STACK
 LABEL org.opencontainers.image.title="envbuilder stack" \

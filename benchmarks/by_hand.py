@@ -10,8 +10,8 @@ from pathlib import Path
 
 import uv
 
-from envbuilder.inside.build.toolchain import assemble
-from envbuilder.install.activation import activated
+from envbuilder.inside.activation import activated
+from envbuilder.inside.cuda_home import assemble
 from envbuilder.lock import sdists
 from envbuilder.lock.model import Lock
 from envbuilder.matrix import load_matrix

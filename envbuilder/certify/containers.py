@@ -15,9 +15,11 @@ from envbuilder.certificate.model import Subject
 from envbuilder.certify.targets import Launch, Target
 from envbuilder.image import apptainer, build, engine
 from envbuilder.image.engine import Image
-from envbuilder.image.render import PREFIX, base_of, check_reference
+from envbuilder.image.render import base_of, check_reference
 from envbuilder.image.usage import SHARED_MEMORY
-from envbuilder.inside.checks.manifest import sha256_of
+from envbuilder.inside.layout import IMAGE_PREFIX as PREFIX
+from envbuilder.inside.layout import LOCK
+from envbuilder.inside.manifest import sha256_of
 from envbuilder.lock.file import LOCK_NAME, parse_lock, read_lock
 from envbuilder.lock.model import Lock
 from envbuilder.support import process
@@ -25,7 +27,7 @@ from envbuilder.support.errors import BadInput, Unavailable
 from envbuilder.support.progress import Reporter
 
 SCHEME = "docker://"
-_LOCK = f"{PREFIX}/share/envbuilder/{LOCK_NAME}"
+_LOCK = f"{PREFIX}/{LOCK}"
 _READ_LOCK = ("sh", "-c", f"if [ -e {_LOCK} ]; then cat {_LOCK}; fi")
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _COUNT_GPUS = """\

@@ -45,6 +45,7 @@ def certify(
     scripts: Sequence[Path] = (),
     only: Sequence[str] = (),
     time_limit: float | None = None,
+    just_installed: bool = False,  # so its files need not be hashed a second time
 ) -> Certificate:
     """A failed check is a result, not an error. With `quick` or `only`, no level is earned."""
     started = time.monotonic()
@@ -59,8 +60,9 @@ def certify(
     )
     with reporter.step("Run the checks") as step, _scratch(logs) as folder:
         scratch = Path(folder).resolve()
-        folders = [scratch, CHECKS_DIR, *{script.resolve().parent for script in scripts}]
-        ended = _drive(target, specs, machine, folders, logs, step, time_limit or _IMPORT_SECONDS)
+        folders = [scratch, CHECKS_DIR.parent, *{script.resolve().parent for script in scripts}]
+        facts = {**plan.lock_facts(lock), "just_installed": just_installed} if lock else None
+        ended = _drive(target, facts, specs, machine, folders, logs, step, time_limit or _IMPORT_SECONDS)
         places = _read(scratch / "places.json") or {}
         hide = Anonymiser({**places, str(scratch): "$SCRATCH", str(CHECKS_DIR): "$CHECKS"})
         found = [_collect(spec, scratch / str(index), ended, logs, hide) for index, spec in enumerate(specs)]
@@ -108,6 +110,7 @@ def _scratch(logs: Path) -> "tempfile.TemporaryDirectory[str]":
 
 def _drive(
     target: Target,
+    lock_facts: dict[str, object] | None,
     specs: Sequence[CheckSpec],
     machine: Machine,
     folders: Sequence[Path],
@@ -120,7 +123,7 @@ def _drive(
         "device": "cuda" if machine.gpu_present else "cpu",
         "slots": max(1, min(host.cores(), host.memory_bytes() // _MEMORY_PER_CHECK)),
         "import_seconds": import_seconds,
-        "lock": plan.lock_facts(target.lock) if target.lock else None,
+        "lock": lock_facts,
         "specs": [dataclasses.asdict(spec) for spec in specs],
     }
     write_text(scratch / "plan.json", json.dumps(document))

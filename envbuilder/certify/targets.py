@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from envbuilder.certificate.model import Subject
+from envbuilder.inside.activation import activated
 from envbuilder.lock.model import Lock
 from envbuilder.support.errors import BadInput
 
@@ -53,8 +54,6 @@ class _Local:
 
 def environment(prefix: Path, lock: Lock) -> Target:
     """An environment that envbuilder made, activated."""
-    from envbuilder.install.activation import activated
-
     prefix = prefix.resolve()
     ambient = {name: value for name, value in os.environ.items() if not name.startswith(_OVERRIDES)}
     return _Local(Subject(kind="environment"), lock, prefix / "bin" / "python", activated(prefix, ambient))

@@ -23,7 +23,10 @@ Out = Annotated[
 ]
 Ops = Annotated[
     list[str] | None,
-    typer.Option(metavar="LIST", help="DeepSpeed ops to build besides the three that are checked, or `all`."),
+    typer.Option(
+        metavar="LIST",
+        help="More DeepSpeed ops to build, or `all`. With `stock`, DeepSpeed's own build is used.",
+    ),
 ]
 Native = Annotated[
     bool,

@@ -8,17 +8,18 @@ import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from packaging.version import Version
 
-from envbuilder.diagnose import explain
 from envbuilder.image import engine, labels, layers
 from envbuilder.image.context import Context, secrets
 from envbuilder.image.engine import Image
 from envbuilder.image.render import rendered
-from envbuilder.install.context import Installation
-from envbuilder.install.wheel_cache import build_key, cached_build, get_or_build
-from envbuilder.lock.model import Lock, PythonPackage
+from envbuilder.inside import arch, events
+from envbuilder.install.environment import HostInstaller, build_failure
+from envbuilder.install.wheel_cache import cached_build, get_or_build
+from envbuilder.lock.model import Lock
 from envbuilder.sources import failures
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, EnvbuilderError, Refused, Unavailable
@@ -26,7 +27,6 @@ from envbuilder.support.progress import Step
 
 LOCAL_NAME = "envbuilder"
 _STEP_OUTPUT = re.compile(r"(?m)^#\d+ \d+\.\d+ (.*)$")
-_STEP_START = re.compile(r"#\d+ \[.*steps\.py ([\w-]+)$")
 
 
 def fixed_tag(stack_id: str, config_digest: str) -> str:
@@ -68,33 +68,32 @@ def check_os_image(name: str, image: Image, glibc: str) -> None:
     finished = process.run(["docker", "run", "--rm", "--network", "none", *ask])
     if finished.returncode == 125:
         raise engine.failure(f"starting {name}", finished)
-    found = re.search(r"glibc (\d+\.\d+).*\nx86_64", finished.output)
+    found = re.search(rf"glibc (\d+\.\d+).*\n{arch.MACHINE}", finished.output)
     if not found or Version(found[1]) < Version(glibc):
         raise BadInput(
-            f"{name} cannot be the base: it needs a shell and glibc {glibc} or newer for x86-64"
+            f"{name} cannot be the base: it needs a shell and glibc {glibc} or newer for {arch.ARCH_NAME}"
             + (f", and has glibc {found[1]}." if found else "."),
             hint="Choose another --base, such as a current Debian, Ubuntu, Rocky Linux or nvidia/cuda image.",
         )
 
 
-def _failure(doing: str, finished: process.Finished, log: Path) -> EnvbuilderError:
+def _failure(compiled: str | None, finished: process.Finished, log: Path) -> EnvbuilderError:
+    doing = f"compiling {compiled}" if compiled else "building the image"
     failed = re.findall(r"(?m)^(#\d+) ERROR", finished.output)
     own = [line for line in finished.output.splitlines() if failed and line.startswith(f"{failed[0]} ")]
     output = "\n".join(_STEP_OUTPUT.findall("\n".join(own)))
     if not output or failures.disk_is_full(finished.output):
         return engine.failure(doing, finished, log)
     error = failures.failure(doing, output, log)
-    if not doing.startswith("compiling") or error.hint:
-        return error
-    # An attempt to compile an op as one unit may fail harmlessly before the real error.
-    evidence = explain(output.rpartition("compiling its files apart")[2], suggest=False).evidence
-    return Refused(f"Failed while {doing}:\n{evidence[:2000]}", log=log) if evidence else error
+    return build_failure(compiled, output, log) if compiled and not error.hint else error
 
 
-def _docker_build(context: Context, target: str, options: Sequence[str], step: Step) -> None:
+def _docker_build(
+    context: Context, target: str, options: Sequence[str], step: Step, compiled: str | None = None
+) -> None:
     def follow(line: str) -> None:
-        if found := _STEP_START.match(line) or re.match(r"#\d+ (?:\S+ progress: |(?=exporting))(.*)", line):
-            step.detail = found[1]
+        exporting = re.match(r"#\d+ (exporting.*)", line)
+        step.detail = exporting[1] if exporting else events.last("progress", line) or step.detail
 
     job = context.job
     log = job.logs / "image-build.log"
@@ -105,31 +104,29 @@ def _docker_build(context: Context, target: str, options: Sequence[str], step: S
     with secrets(job.sources) as site:
         finished = process.run([*command, *site, context.path], env=environment, log=log, on_line=follow)
     if not finished.ok:
-        raise _failure(step.title.replace("Build", "building").replace("Compile", "compiling"), finished, log)
+        raise _failure(compiled, finished, log)
     step.detail = ""
 
 
-def _give_wheels(context: Context, packages: Sequence[PythonPackage], target: str) -> None:
+def _give_wheels(context: Context, packages: Sequence[dict[str, Any]], target: str) -> None:
     """From the cache that `make` uses. What it lacks is compiled in a build stage, and kept there too."""
     job = context.job
-    exported = job.work / target
+    exported, names = job.work / target, ", ".join(package["name"] for package in packages)
 
-    def compile_all(package: PythonPackage, out: Path) -> None:
+    def compile_all(package: dict[str, Any], out: Path) -> None:
         if not exported.exists():
             for other in packages[packages.index(package) :]:
-                if built := cached_build(build_key(job.lock, other)):
-                    context.give_wheel(other, built)
+                if built := cached_build(other["key"]):
+                    context.give_wheel(other["name"], built)
                 else:
                     context.give_source(other)
-            with job.reporter.step(
-                f"Compile {', '.join(other.name for other in packages)} in the image"
-            ) as step:
-                _docker_build(context, target, [f"--output={exported}"], step)
-        shutil.copytree(exported / package.name, out, dirs_exist_ok=True)
+            with job.reporter.step(f"Compile {names} in the image") as step:
+                _docker_build(context, target, [f"--output={exported}"], step, names)
+        shutil.copytree(exported / package["name"], out, dirs_exist_ok=True)
 
     for package in packages:
         build = functools.partial(compile_all, package)
-        context.give_wheel(package, get_or_build(build_key(job.lock, package), build, on_wait=lambda: None))
+        context.give_wheel(package["name"], get_or_build(package["key"], build, on_wait=lambda: None))
 
 
 def _origin(name: str, os_image: Image) -> dict[str, str]:
@@ -160,15 +157,15 @@ def _image(context: Context, target: str, marks: dict[str, str], title: str) -> 
     return image
 
 
-def build(job: Installation, lock_text: str, name: str, os_image: Image) -> Image:
+def build(job: HostInstaller, lock_text: str, name: str, os_image: Image) -> Image:
     """Build on the OS image `name`. Both images get a local tag; the stack's is returned."""
     with job.reporter.step("Prepare the build"):
         context = Context(job, lock_text, name)
     origin = _origin(name, os_image)
     _image(context, "base", origin, "Build the CUDA base")
-    sources = [package for package in job.lock.python if not package.is_wheel]
-    _give_wheels(context, [package for package in sources if package.name == layers.OPS], "built-ops")
-    _give_wheels(context, [package for package in sources if package.name != layers.OPS], "built-extras")
+    plans = layers.plans(job.lock)
+    for part in ("ops", "extras"):
+        _give_wheels(context, plans[part]["sources"], f"built-{part}")
     marks = {**origin, labels.INPUTS: _inputs(job.lock, name, os_image)}
     image = _image(context, "stack", marks, "Build the stack")
     if image.layers[: len(os_image.layers)] != os_image.layers:

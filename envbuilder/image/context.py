@@ -1,7 +1,6 @@
 """What envbuilder adds to a rendered folder when it runs the build itself: installers, wheels, and secrets."""
 
 import hashlib
-import importlib.util
 import io
 import os
 import re
@@ -13,18 +12,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from uv import find_uv_bin
-
+from envbuilder import host
 from envbuilder.image.render import FOLDER, rendered
-from envbuilder.install.builds import compile_jobs, fetch_project
-from envbuilder.install.context import Installation
+from envbuilder.inside.layout import OPS_NAME
+from envbuilder.install.environment import HostInstaller
 from envbuilder.install.wheel_cache import get_or_build
-from envbuilder.lock.conda import call_rattler
 from envbuilder.lock.file import LOCK_NAME
-from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
+from envbuilder.lock.model import CondaPackage, Lock
 from envbuilder.sources.download import download
 from envbuilder.sources.mirrors import Sources
+from envbuilder.sources.rattler_tool import call_rattler
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import write_text
 
@@ -44,17 +43,15 @@ def _python_closure(lock: Lock) -> list[CondaPackage]:
     return [found[name] for name in sorted(found)]
 
 
-def _tools(job: Installation) -> Path:
+def _tools(job: HostInstaller) -> Path:
     """The locked Python with this envbuilder's own installers, so that the OS image needs no package manager."""
     packages = _python_closure(job.lock)
-    spec = importlib.util.find_spec("rattler")
-    rattler = Path(spec.origin or "").parent if spec else Path()
 
     def pack(out: Path) -> None:
         prefix = out / "env"
         request = {"action": "install", "packages": [p.model_dump() for p in packages], "prefix": str(prefix)}
         call_rattler(request, "fetching Python", job.sources, job.logs / "image-tools.log")
-        parts = {prefix: "env", rattler: "site/rattler", Path(find_uv_bin()).resolve(): "site/bin/uv"}
+        parts = {prefix: "env", job.rattler / "rattler": "site/rattler", job.uv.resolve(): "site/bin/uv"}
         with tarfile.open(out / "tools.tar", "w") as tar:
             for path, name in parts.items():
                 tar.add(path, name, filter=_as_root)
@@ -85,7 +82,7 @@ def _link(source: Path, destination: Path) -> None:
 class Context:
     """A build context of our own, so that nothing is added to the user's folder."""
 
-    def __init__(self, job: Installation, lock_text: str, base: str) -> None:
+    def __init__(self, job: HostInstaller, lock_text: str, base: str) -> None:
         self.job, self.path = job, job.work / "context"
         for name, text in {**rendered(job.lock, base), LOCK_NAME: lock_text}.items():
             write_text(self.path / name, text)
@@ -95,24 +92,21 @@ class Context:
         for package in job.lock.python:
             if package.is_wheel and package.source == "url":
                 wheel = download(package.url, package.filename, package.sha256, job.sources)
-                _link(wheel, self._given(package) / package.filename)
+                _link(wheel, self._given(package.name) / package.filename)
 
-    def _given(self, package: PythonPackage) -> Path:
-        return self.path / FOLDER / "given" / package.name
+    def _given(self, name: str) -> Path:
+        return self.path / FOLDER / "given" / name
 
-    def give_source(self, package: PythonPackage) -> None:
+    def give_source(self, package: dict[str, Any]) -> None:
         """Fetched here, where the user's git log-in and local files are."""
-        job, given = self.job, self._given(package)
-        found = fetch_project(job, package, job.logs / f"build-{package.name}.log")
-        tree = job.work / f"source-{package.name}"
-        given.mkdir(parents=True)
-        tree.rename(given / "source")
-        write_text(given / "project.txt", str("source" / found.relative_to(tree)))
+        top = self.job.fetch_source(package, self.job.work / f"source-{package['name']}")
+        self._given(package["name"]).mkdir(parents=True)
+        top.rename(self._given(package["name"]) / "source")
 
-    def give_wheel(self, package: PythonPackage, built: Path) -> None:
-        shutil.rmtree(self._given(package), ignore_errors=True)
-        for path in (*built.glob("*.whl"), *built.glob("ops.json")):
-            _link(path, self._given(package) / "built" / path.name)
+    def give_wheel(self, name: str, built: Path) -> None:
+        shutil.rmtree(self._given(name), ignore_errors=True)
+        for path in (*built.glob("*.whl"), *built.glob(OPS_NAME)):
+            _link(path, self._given(name) / "built" / path.name)
 
 
 def check_sources(sources: Sources) -> None:
@@ -127,9 +121,11 @@ def check_sources(sources: Sources) -> None:
 def secrets(sources: Sources) -> Iterator[list[str]]:
     """`docker build` options that hand over this machine's mirrors, proxies, log-ins and CA bundle."""
     site = {name: value for name, value in sources.environment.items() if name.lower().endswith("_proxy")}
-    mirrors = {"PYPI_INDEX": sources.pypi, "CONDA_MIRROR": sources.conda, "PYTORCH_INDEX": sources.pytorch}
-    site |= {f"ENVBUILDER_{name}": url for name, url in mirrors.items() if url}
-    site["ENVBUILDER_JOBS"] = str(compile_jobs())
+    site |= {
+        **sources.mirrors,
+        "ENVBUILDER_JOBS": str(host.cores()),
+        "ENVBUILDER_MEMORY": str(host.memory_bytes()),
+    }
     texts = {"site": "".join(f"{name}={' '.join(value.split())}\n" for name, value in site.items())}
     if bundle := sources.environment.get("SSL_CERT_FILE") or ssl.get_default_verify_paths().cafile:
         # Each certificate once: a secret holds at most 500 kB.

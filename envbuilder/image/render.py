@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 
 from envbuilder.image import labels, layers
-from envbuilder.inside.build import hook
+from envbuilder.inside import activation
+from envbuilder.inside.layout import IMAGE_PREFIX
 from envbuilder.lock.model import Lock
 from envbuilder.matrix import summary
 from envbuilder.support.errors import BadInput
 from envbuilder.support.paths import PACKAGE, templates_dir
 from envbuilder.support.templates import render
 
-PREFIX = "/opt/envbuilder"
 FOLDER = "image-recipe"
 _REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,400}", re.ASCII)
 _DRIVER = "/usr/local/nvidia"  # where Kubernetes on some clouds mounts the driver
@@ -42,7 +42,7 @@ def _quoted(text: str) -> str:
 
 
 def _variables(required_cuda: str) -> dict[str, str]:
-    activated = hook.variables(PREFIX, {"PATH": f"{_DRIVER}/bin:$PATH"})
+    activated = activation.variables(IMAGE_PREFIX, {"PATH": f"{_DRIVER}/bin:$PATH"})
     return {
         **{name: f'"{value}"' for name, value in activated.items() if value is not None},
         # Also takes an nvidia/cuda image's own toolkit off the search path.
@@ -73,7 +73,7 @@ def dockerfile(lock: Lock | None = None, base: str | None = None) -> str:
         summary=lock and " ".join(summary(lock.stack).split()),
         any_stack=not lock,
         base=check_reference(base or default_base()),
-        prefix=PREFIX,
+        prefix=IMAGE_PREFIX,
         folder=FOLDER,
         variables=_variables(f"cuda>={lock.stack.cuda.partition('.')[0]}.0" if lock else ""),
         base_labels=base_labels,
@@ -82,19 +82,13 @@ def dockerfile(lock: Lock | None = None, base: str | None = None) -> str:
 
 
 def _scripts() -> dict[str, Path]:
-    own = [
-        "image/inside/steps.py",
-        "image/inside/any_user.py",
-        "lock/conda_child.py",
-        "inside/checks/manifest.py",
-    ]
-    paths = [templates_dir() / "image/tools.sh", *(PACKAGE / name for name in own)]
-    recipe = sorted((PACKAGE / "inside/build").glob("*.py"))
-    return {f"{FOLDER}/{p.name}": p for p in paths} | {f"{FOLDER}/recipe/{p.name}": p for p in recipe}
+    installer = sorted([*PACKAGE.glob("inside/*.py"), *PACKAGE.glob("inside/build/*.py")])
+    scripts = {f"{FOLDER}/{path.relative_to(PACKAGE).as_posix()}": path for path in installer}
+    return {f"{FOLDER}/tools.sh": templates_dir() / "image/tools.sh", **scripts}
 
 
 def rendered_names() -> tuple[str, ...]:
-    return ("Dockerfile", ".dockerignore", f"{FOLDER}/jobs.json", *_scripts())
+    return ("Dockerfile", ".dockerignore", f"{FOLDER}/plans.json", *_scripts())
 
 
 def rendered(lock: Lock, base: str | None = None) -> dict[str, str]:
@@ -102,6 +96,6 @@ def rendered(lock: Lock, base: str | None = None) -> dict[str, str]:
     return {
         "Dockerfile": dockerfile(lock, base),
         ".dockerignore": f"*\n!conda-lock.yml\n!{FOLDER}\n",
-        f"{FOLDER}/jobs.json": json.dumps(layers.jobs(lock), indent=1) + "\n",
+        f"{FOLDER}/plans.json": json.dumps(layers.plans(lock), indent=1) + "\n",
         **{name: path.read_text("utf-8") for name, path in _scripts().items()},
     }

@@ -1,38 +1,138 @@
-"""Install a Lock into a new prefix."""
+"""Run the install plan on this machine, with its caches, logs, mirrors and progress lines."""
 
-from envbuilder.inside.checks import manifest
-from envbuilder.install import hash_cache
-from envbuilder.install.builds import install_source_packages
-from envbuilder.install.context import METADATA, Installation
-from envbuilder.install.drift import write_origin
-from envbuilder.install.preflight import note_cached
-from envbuilder.install.wheels import install_wheels
-from envbuilder.lock.conda import call_rattler
-from envbuilder.lock.file import LOCK_NAME
-from envbuilder.sources.failures import failure
-from envbuilder.support.errors import Refused
-from envbuilder.support.files import write_text
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from uv import find_uv_bin
+
+from envbuilder import host
+from envbuilder.diagnose import explain
+from envbuilder.inside import events
+from envbuilder.inside.install import Failed, Installer, Task
+from envbuilder.install import drift, preflight, wheel_cache
+from envbuilder.install.plan import install_plan
+from envbuilder.lock import sdists
+from envbuilder.lock.model import Lock
+from envbuilder.lock.pylock import address
+from envbuilder.matrix import load_matrix
+from envbuilder.sources import failures
+from envbuilder.sources.download import cached, download
+from envbuilder.sources.mirrors import find_sources
+from envbuilder.sources.rattler_tool import rattler_folder
+from envbuilder.sources.uv_tool import Resolver
+from envbuilder.support import cache, process
+from envbuilder.support.errors import EnvbuilderError, Refused
+from envbuilder.support.progress import Reporter, Step
+
+Json = dict[str, Any]
+_step: ContextVar[Step] = ContextVar("step")
 
 
-def install(job: Installation, lock_text: str) -> None:
-    vouched = hash_cache.untouched_files()
-    with job.reporter.step("Install the conda layer") as step:
-        packages = [package.model_dump() for package in job.lock.conda]
-        request = {"action": "install", "packages": packages, "prefix": str(job.prefix)}
-        call_rattler(request, "installing the conda layer", job.sources, job.logs / "install-conda.log")
-        step.detail = f"{len(packages)} packages"
-    files = install_wheels(job, vouched)
-    note_cached(job.lock)
-    log = job.logs / "toolchain.log"
-    joined = job.run_python(["-m", "recipe.toolchain"], log)
-    if not joined.ok:
-        raise failure("setting up CUDA_HOME", joined.output, log)
-    install_source_packages(job)
-    write_text(job.prefix / METADATA / LOCK_NAME, lock_text)
-    write_origin(job.prefix, job.lock)
-    final = manifest.scan(job.prefix, files)
-    shared = {name for name, entry in files.items() if not entry.content.startswith("->")}
-    if edited := shared.intersection(manifest.changes(files, final).get("changed", ())):
-        raise Refused(f"{min(edited)} changed while it was being installed.", hint="Run it again.")
-    manifest.write(job.prefix, job.lock.digest, final)
-    hash_cache.remember(job.prefix)
+def build_failure(what: str, output: str, log: Path) -> Refused:
+    diagnosis, reason = explain(output, suggest=False), events.last("error", output)
+    evidence = diagnosis.evidence or "\n".join(output.splitlines()[-5:])
+    hint = diagnosis.fix if diagnosis.blame in ("environment", "host") else None
+    headline = f"{what} failed to build" + (f": {reason}" if reason else "")
+    return Refused(f"{headline}\n{evidence[:2000]}", hint=hint, log=log)
+
+
+def _follower(step: Step) -> Callable[[str], None]:
+    downloads: dict[str, bool] = {}
+
+    def follow(line: str) -> None:
+        verb, name, *_ = [*line.split(), "", ""]
+        if verb in ("Downloading", "Downloaded"):  # uv's words, which are only shown
+            downloads[name] = verb == "Downloaded"
+            step.detail = f"{sum(downloads.values())} of {len(downloads)} large downloads"
+        else:
+            step.detail = events.last("progress", line) or step.detail
+
+    return follow
+
+
+class HostInstaller(Installer):
+    def __init__(self, lock: Lock, prefix: Path, work: Path, logs: Path, reporter: Reporter) -> None:
+        self.lock, self.logs, self.reporter, self.sources = lock, logs, reporter, find_sources()
+        work.mkdir(exist_ok=True)
+        super().__init__(
+            prefix,
+            work,
+            uv=Path(find_uv_bin()),
+            rattler=rattler_folder(),
+            environ={**self.sources.environment, **self.sources.mirrors},
+            cores=host.cores(),
+            memory=host.memory_bytes(),
+            files=work / "given",
+            built=work / "built",
+            caches={name: cache.part(name) for name in ("conda", "wheels")},
+        )
+
+    def run(
+        self, task: Task, command: process.Command, env: Mapping[str, str], stdin: str | None = None
+    ) -> None:
+        follow = _follower(_step.get(Step("")))
+        finished = process.run(
+            command, env=env, cwd=self.work, log=self._log(task), stdin=stdin, on_line=follow
+        )
+        if not finished.ok:
+            raise Failed(task, finished.output, failures.is_transient(finished.output))
+
+    def _log(self, task: Task) -> Path:
+        return self.logs / f"{task.log}.log"
+
+    def _error(self, failed: Failed) -> EnvbuilderError:
+        task, log = failed.task, self._log(failed.task)
+        if not task.package:
+            return failures.failure(task.doing, failed.output, log)
+        if failures.disk_is_full(failed.output, self.work):
+            return failures.full_disk(task.doing, log)
+        return build_failure(f"{task.package['name']} {task.package['version']}", failed.output, log)
+
+    @contextlib.contextmanager
+    def step(self, title: str) -> Iterator[Step]:
+        """Every command runs within a step, and its failure leaves it as an error that a user can read."""
+        with self.reporter.step(title) as step:
+            _step.set(step)
+            try:
+                yield step
+            except Failed as failed:
+                raise self._error(failed) from None
+
+    def say(self, text: str) -> None:
+        self.reporter.say(text)
+
+    def together(self, tasks: Sequence[Callable[[], object]]) -> None:
+        process.together(tasks)
+
+    def is_built(self, package: Json) -> bool:
+        return wheel_cache.cached_build(package["key"]) is not None
+
+    def get_or_build(self, package: Json, build: Callable[[Path], None]) -> Path:
+        waiting = functools.partial(setattr, _step.get(), "detail", "waiting for another make's build")
+        return wheel_cache.get_or_build(package["key"], build, on_wait=waiting)
+
+    def fetch_source(self, package: Json, folder: Path) -> Path:
+        locked = next(one for one in self.lock.python if one.name == package["name"])
+        log = self.logs / f"build-{locked.name}.log"
+        if locked.source == "git":
+            return sdists.check_out(locked, folder, self.sources, log)
+        archive = cached(locked.filename, locked.sha256)
+        if not archive:
+            url, stack = locked.url, self.lock.stack
+            if locked.source == "pypi":
+                resolver = Resolver(stack.python, load_matrix().specs(stack).glibc, self.sources, log)
+                url = address(resolver.locate_sdist(locked.name, locked.version)["sdist"])
+            archive = download(url, locked.filename, locked.sha256, self.sources)
+        return sdists.unpack(archive, folder)
+
+
+def install(lock: Lock, lock_text: str, prefix: Path, work: Path, logs: Path, reporter: Reporter) -> None:
+    installer = HostInstaller(lock, prefix, work, logs, reporter)
+    installer.vouched = drift.untouched_files()
+    installer.install(install_plan(lock, lock_text))
+    preflight.note_cached(lock)
+    drift.remember(prefix)

@@ -10,8 +10,9 @@ from pathlib import Path
 from packaging.version import Version
 
 from envbuilder import host
+from envbuilder.inside import arch
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
-from envbuilder.lock.recipe import load_recipe
+from envbuilder.lock.ops import load_ops
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput, Unavailable
 
@@ -24,17 +25,19 @@ _LOCK_ONLY = "`envbuilder lock` works here; install that lock on a machine that 
 
 
 def check_machine(glibc: str) -> None:
-    if sys.platform != "linux" or platform.machine() != "x86_64":
+    if sys.platform != "linux" or platform.machine() != arch.MACHINE:
         system = f"{platform.system()} on {platform.machine()}"
-        raise Unavailable(f"Environments need Linux on x86-64, and this is {system}.", hint=_LOCK_ONLY)
+        raise Unavailable(
+            f"Environments need Linux on {arch.ARCH_NAME}, and this is {system}.", hint=_LOCK_ONLY
+        )
     library, version = platform.libc_ver()
     if library != "glibc" or Version(version) < Version(glibc):
         found = f"glibc {version}" if library == "glibc" else "another C library"
         raise Unavailable(f"Environments need glibc {glibc} or newer, and this has {found}.", hint=_LOCK_ONLY)
-    recipe = load_recipe()
-    if lacking := set(recipe.cpu_flags) - host.cpu_flags():
+    ops = load_ops()
+    if lacking := set(ops.cpu_flags) - host.cpu_flags():
         raise Unavailable(
-            f"The ops need an {recipe.cpu} CPU; this lacks {', '.join(sorted(lacking))}.", hint=_LOCK_ONLY
+            f"The ops need an {ops.cpu} CPU; this lacks {', '.join(sorted(lacking))}.", hint=_LOCK_ONLY
         )
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from envbuilder import host
-from envbuilder.inside.checks.manifest import sha256_of
+from envbuilder.inside.manifest import sha256_of
 from envbuilder.lock.model import NATIVE, Lock, PythonPackage
-from envbuilder.lock.recipe import load_recipe
+from envbuilder.matrix.packages import load_package
 from envbuilder.support import cache, process
 
 _HASHES = "sha256.json"
@@ -22,20 +22,15 @@ _TOOLCHAIN = re.compile(
 )
 
 
-def op_settings(lock: Lock) -> dict[str, object]:
-    """The job file of recipe.build_ops, but for `jobs`, which is the building machine's to add."""
-    recipe = load_recipe()
-    facts = recipe.model_dump(include={"cpu_flags", "joined", "one_ptx"})
-    return {"ops": lock.ops.names, "gpus": lock.stack.gpus, "cpu": lock.ops.cpu, **facts}
-
-
 def build_key(lock: Lock, package: PythonPackage) -> str:
     """A name for everything that affects this package's wheel."""
     inputs = list(lock.packages)
     settings: list[object] = [package.sha256, package.subdirectory, lock.stack.gpus, lock.ops.recipe]
-    if package.name == "deepspeed":
+    build = load_package(package.name).build
+    if build.depends is not None:
         inputs = [p for p in lock.conda if p.group == "stack" and _TOOLCHAIN.match(p.name)]
-        inputs += [p for p in lock.python if p.group in ("nvidia", "torch")]
+        inputs += [p for p in lock.python if p.group in ("nvidia", "torch") or p.name in build.depends]
+    if build.builder == "ops":
         settings += [lock.ops.names, lock.ops.cpu]
     if lock.ops.cpu == NATIVE:
         settings += [host.cpu_name(), sorted(host.cpu_flags())]

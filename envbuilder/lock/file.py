@@ -10,12 +10,12 @@ import yaml
 from pydantic import ValidationError
 
 from envbuilder.inside.arch import PLATFORM
+from envbuilder.inside.layout import LOCK_NAME as LOCK_NAME
 from envbuilder.lock.model import RECIPE_VERSION, CondaPackage, Lock, PythonPackage
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
 from envbuilder.support.record import first_problem
 
-LOCK_NAME = "conda-lock.yml"
 FORMAT = "1"
 FORMAT_KEY = "envbuilder.format"
 SIZE_LIMIT = 4 * MEBIBYTE

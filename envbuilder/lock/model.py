@@ -13,6 +13,7 @@ DIGEST_SCHEME = "v1"
 NATIVE = "native"
 # Raise this when a change to inside/build/ changes what is built. It is part of the digest.
 RECIPE_VERSION = 1
+STOCK_RECIPE = 0  # DeepSpeed's own build
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.+!-]*$")]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]

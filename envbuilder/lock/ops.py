@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from packaging.specifiers import SpecifierSet
 from pydantic import Field
 
-from envbuilder.lock.model import NATIVE, OpSettings
+from envbuilder.lock.model import NATIVE, RECIPE_VERSION, STOCK_RECIPE, OpSettings
 from envbuilder.matrix.packages import read_facts
 from envbuilder.matrix.stack import Stack
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.record import Record
 
 ALL = "all"
+STOCK = "stock"  # among the names of ops, it asks for DeepSpeed's own build of them
 
 
 class Obstacle(Record):
@@ -52,17 +53,24 @@ class OpTable(Record):
 
     def settings(self, stack: Stack, asked: Sequence[str], *, native: bool) -> OpSettings:
         """The ops that the checks need, and those that were asked for."""
-        names = set(self.always)
+        names, recipe = set(self.always), RECIPE_VERSION
         for name in (text.strip().lower().replace("-", "_") for item in asked for text in item.split(",")):
             if name == ALL:
                 names |= {known for known, op in self.ops.items() if not op.why_not(stack)}
+            elif name == STOCK:
+                recipe = STOCK_RECIPE
             elif name not in self.ops:
-                raise BadInput(f"Unknown op {name!r}.", hint=f"Known: {', '.join([*self.ops, ALL])}.")
+                raise BadInput(f"Unknown op {name!r}.", hint=f"Known: {', '.join([*self.ops, ALL, STOCK])}.")
             elif reason := self.ops[name].why_not(stack):
                 raise Refused(f"{name} cannot be built for {stack.id}: {reason}.")
             else:
                 names.add(name)
-        return OpSettings(names=tuple(sorted(names)), cpu=NATIVE if native else self.cpu)
+        return OpSettings(names=tuple(sorted(names)), cpu=NATIVE if native else self.cpu, recipe=recipe)
+
+
+def as_asked(ops: OpSettings) -> tuple[str, ...]:
+    """The --ops that gives these."""
+    return (*ops.names, STOCK) if ops.recipe == STOCK_RECIPE else ops.names
 
 
 def load_ops() -> OpTable:

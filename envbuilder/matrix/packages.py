@@ -60,6 +60,7 @@ class Package(Record):
     requires: dict[str, Text] = Field(default_factory=dict)  # what it needs and does not declare = what for
     conda: tuple[str, ...] = ()  # what it needs from conda
     torch_index: bool = False  # built for one CUDA, so it comes from PyTorch's index when torch does
+    fixed: bool = False  # the row names its version, so no extra moves it and an image holds it below them
     build: Build = Field(default_factory=Build)
     checks: tuple[Check, ...] = ()
 

@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 
 import requests
 
-from envbuilder.inside.checks.manifest import sha256_of
+from envbuilder.inside.manifest import sha256_of
 from envbuilder.sources.mirrors import Sources, public
 from envbuilder.support import cache, process
 from envbuilder.support.errors import Refused, Unavailable

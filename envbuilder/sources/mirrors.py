@@ -51,6 +51,12 @@ class Sources:
     def torch_index(self) -> str:
         return self.pytorch or TORCH_INDEX
 
+    @property
+    def mirrors(self) -> dict[str, str]:
+        """As the variables that the installer reads."""
+        urls = {"PYPI_INDEX": self.pypi, "CONDA_MIRROR": self.conda, "PYTORCH_INDEX": self.pytorch}
+        return {f"ENVBUILDER_{name}": url for name, url in urls.items() if url}
+
     def torch_pages(self, torch_cuda: str, names: Iterable[str]) -> dict[str, str]:
         """Let uv read only these packages' pages of PyTorch's index, so that its old copies of others cannot win."""
         pages = ",".join(f"{self.torch_index}/{build_tag(torch_cuda)}/{name}/" for name in names)

@@ -10,6 +10,7 @@ from typing import Any
 
 from uv import find_uv_bin
 
+from envbuilder.inside.install import uv_variables
 from envbuilder.sources.failures import failure
 from envbuilder.sources.mirrors import Sources
 from envbuilder.support import cache, process
@@ -30,15 +31,8 @@ def run_uv(
 ) -> process.Finished:
     environment = {
         **sources.environment,
-        "UV_CACHE_DIR": str(cache.part("wheels")),
-        "UV_PYTHON_DOWNLOADS": "never",
-        "UV_HTTP_TIMEOUT": "120",
-        "UV_LOCK_TIMEOUT": "7200",  # another make may be in the middle of a 3 GB download
-        "UV_NO_WRAP": "1",
-        "NO_COLOR": "1",
-        "GIT_TERMINAL_PROMPT": "0",
+        **uv_variables(cache.part("wheels"), sources.pypi),
         **({"UV_CONFIG_FILE": str(config)} if config else {"UV_NO_CONFIG": "1"}),
-        **({"UV_DEFAULT_INDEX": sources.pypi} if sources.pypi else {}),
         **(variables or {}),
     }
     cwd = config.parent if config else None

@@ -13,6 +13,7 @@ from envbuilder import host
 from envbuilder.certificate.evidence import best_level, meets
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify import plan, targets
+from envbuilder.inside import layout
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
@@ -107,7 +108,7 @@ def locate(text: str) -> tuple[targets.Target, Folder | None]:
                 return found, folder
             raise BadInput(f"{path} has a lock and no environment.", hint="Run `envbuilder make` first.")
         return _made(folder.env, folder.lock_file), folder
-    if (own_lock := path / "share" / "envbuilder" / "conda-lock.yml").is_file():
+    if (own_lock := path / layout.LOCK).is_file():
         return _made(path, own_lock), None
     for name in ("python", "python3"):
         if (path / "bin" / name).exists():

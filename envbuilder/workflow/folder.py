@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from envbuilder.inside.layout import LOCK_NAME
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import write_text
 from envbuilder.support.progress import Reporter
@@ -48,7 +49,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
         self.env = self.path / "env"
-        self.lock_file = self.path / "conda-lock.yml"
+        self.lock_file = self.path / LOCK_NAME
         self.certificate_file = self.path / CERTIFICATE
         self._own = self.path / ".envbuilder"
         self._current = self._own / "current"
@@ -120,6 +121,13 @@ class Folder:
                 shutil.rmtree(path, ignore_errors=True)
 
     def write_generated(self, generated: Mapping[str, str]) -> None:
+        """Also removes the untouched scripts that an older envbuilder wrote in the same subfolders."""
+        for top in {name.partition("/")[0] for name in generated if "/" in name}:
+            for path in list((self.path / top).rglob("*")):
+                if path.relative_to(self.path).as_posix() not in generated and _is_untouched(path):
+                    path.unlink()
+                    with contextlib.suppress(OSError):
+                        path.parent.rmdir()
         for name, text in generated.items():
             _write_if_new(self.path / name, _stamped(text))
 

@@ -6,8 +6,9 @@ from envbuilder.certify import containers, suite
 from envbuilder.certify.plan import check_scripts
 from envbuilder.image import build, engine, render
 from envbuilder.image.context import check_sources
+from envbuilder.inside.layout import IMAGE_PREFIX
 from envbuilder.install import preflight
-from envbuilder.install.context import Installation
+from envbuilder.install.environment import HostInstaller
 from envbuilder.lock.model import NATIVE
 from envbuilder.sources.mirrors import find_sources
 from envbuilder.support import cache
@@ -51,8 +52,7 @@ def make_image(options: MakeOptions, reporter: Reporter) -> Made:
         folder.write_lock(lock, locked.text)
         folder.write_generated(render.rendered(lock, name))
         found = build.already_built(lock, name, os_image)
-        folder.work.mkdir(exist_ok=True)
-        job = Installation(lock, Path(render.PREFIX), folder.work, folder.run_logs, sources, reporter)
+        job = HostInstaller(lock, Path(IMAGE_PREFIX), folder.work, folder.run_logs, reporter)
         image = found or build.build(job, locked.text, name, os_image)
         digest = engine.config_digest(image)
         tag = build.local_name(lock.stack.id, image)

@@ -10,7 +10,7 @@ from pathlib import Path
 from envbuilder.host import hardware
 from envbuilder.lock.file import LOCK_NAME, SIZE_LIMIT, format_lock, parse_lock
 from envbuilder.lock.model import NATIVE, Lock, OpSettings
-from envbuilder.lock.ops import ALL, load_ops
+from envbuilder.lock.ops import ALL, as_asked, load_ops
 from envbuilder.matrix import Extras, Hardware, Request, Stack, satisfies, serves, summary
 from envbuilder.matrix.stack import Specs
 from envbuilder.support.errors import BadInput, Refused
@@ -78,7 +78,7 @@ def _plan(options: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
         old = folder.read_lock()
         if old and options.update and not options.names_versions:
             native = options.native or old.ops.cpu == NATIVE
-            return select(folder, _amended(options, old, host), options.ops or old.ops.names, native)
+            return select(folder, _amended(options, old, host), options.ops or as_asked(old.ops), native)
         if not old or options.update:
             return fresh or select(folder, *asked)
         path, locked = folder.lock_file, _read(folder.lock_file)
@@ -101,8 +101,10 @@ def _mismatch(options: MakeOptions, lock: Lock) -> str | None:
     asked, held = request.extras.model_dump(), lock.extras.model_dump()
     if options.names_extras and any(set(asked[kind]) != set(held[kind]) for kind in asked):
         return f"its extras are {', '.join((*lock.extras.wheels, *lock.extras.conda)) or 'none'}"
-    if options.ops and load_ops().settings(lock.stack, options.ops, native=False).names != lock.ops.names:
-        return f"its ops are {', '.join(lock.ops.names)}"
+    if options.ops and as_asked(load_ops().settings(lock.stack, options.ops, native=False)) != as_asked(
+        lock.ops
+    ):
+        return f"its ops are {', '.join(as_asked(lock.ops))}"
     return "its ops are portable, not native" if options.native and lock.ops.cpu != NATIVE else None
 
 

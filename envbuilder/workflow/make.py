@@ -8,7 +8,7 @@ from envbuilder.certificate.evidence import is_current_here
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.image.render import base_of, rendered, rendered_names
-from envbuilder.inside.build.hook import MODULE
+from envbuilder.inside.activation import MODULE
 from envbuilder.install import drift, preflight
 from envbuilder.lock.model import Lock
 from envbuilder.support import cache
@@ -89,15 +89,11 @@ def _reuse(plan: LockPlan, locked: Locked, prefix: Path, reporter: Reporter) -> 
 
 def _install(plan: LockPlan, locked: Locked, reporter: Reporter) -> Path:
     """Beside the current environment, which goes on working."""
-    from envbuilder.install.context import Installation
     from envbuilder.install.environment import install
-    from envbuilder.sources.mirrors import find_sources
 
     folder, prefix = plan.folder, plan.folder.next_prefix
     preflight.check_disk(locked.lock, folder.path)
-    folder.work.mkdir(exist_ok=True)
-    job = Installation(locked.lock, prefix, folder.work, folder.run_logs, find_sources(), reporter)
-    install(job, locked.text)
+    install(locked.lock, locked.text, prefix, folder.work, folder.run_logs, reporter)
     return prefix
 
 
@@ -107,7 +103,10 @@ def _check(plan: LockPlan, lock: Lock, prefix: Path, reporter: Reporter) -> Cert
     if plan.options.build_only:
         return None
     target = targets.environment(prefix, lock)
-    return suite.certify(target, reporter=reporter, logs=plan.folder.run_logs, scripts=plan.options.scripts)
+    new = prefix == plan.folder.next_prefix
+    return suite.certify(
+        target, just_installed=new, reporter=reporter, logs=plan.folder.run_logs, scripts=plan.options.scripts
+    )
 
 
 def _replace(

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from envbuilder.install.activation import activated, was_moved
+from envbuilder.inside.activation import METADATA, activated
+from envbuilder.inside.layout import was_moved
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput
 from envbuilder.workflow.folder import Folder
@@ -14,7 +15,7 @@ def run(path: Path, words: Sequence[str]) -> None:
     prefix, make = Folder(path).env, f"envbuilder make --out {path}"
     if not words or not words[0]:
         raise BadInput("No command was given.", hint=f"For example: envbuilder run {path} -- python")
-    if not (prefix / "share/envbuilder").is_dir():
+    if not (prefix / METADATA).is_dir():
         raise BadInput(f"{path} holds no environment.", hint=f"Make one: {make}")
     if was_moved(prefix):
         raise BadInput(f"{path} was moved since it was made.", hint=f"Run: {make}")

@@ -23,11 +23,13 @@ SEGFAULT = "import ctypes\ndef pin_memory():\n    ctypes.string_at(0)\n"
 @pytest.fixture
 def run_checks(tmp_path, monkeypatch, check_python, write):
     """Run checks of the test's own, from a copy of the checks' folder."""
-    shutil.copytree(suite.CHECKS_DIR, tmp_path / "checks", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(suite, "CHECKS_DIR", tmp_path / "checks")
+    shutil.copytree(
+        suite.CHECKS_DIR.parent, tmp_path / "inside", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    monkeypatch.setattr(suite, "CHECKS_DIR", tmp_path / "inside/checks")
 
     def run(source, *names, **settings):
-        write("checks/own.py", source)
+        write("inside/checks/own.py", source)
         specs = [CheckSpec(name, f"own.{name}", "python", **settings) for name in names]
         monkeypatch.setattr(plan, "choose", lambda **_: specs)
         return check_python(only=names)[1]

@@ -109,7 +109,7 @@ def test_no_layer_holds_a_cache_a_credential_or_the_ca(built, tmp_path):
             assert [name for name in names if re.search(r"(^|/)(\.cache|pkgs)/|/bin/uv$", name)] == []
     (tmp_path / "image.tar").unlink()
     logs = "".join(path.read_text() for path in built.folder.glob("logs/*/*.log"))
-    assert "steps.py" in logs
+    assert "inside image" in logs
     assert MIRROR_PASSWORD not in logs
 
 
@@ -238,6 +238,6 @@ def test_the_committed_dockerfile_locks_the_stack_that_it_is_given(tmp_path):
         command = ["docker", "build", *options, *site, f"--build-arg=STACK={support.ROW}"]
         command += ["--file=Dockerfiles/Dockerfile", "."]
         image = sh(*command, cwd=PACKAGE.parent, env={**os.environ, "DOCKER_BUILDKIT": "1"})
-    lock = parse_lock(sh("docker", "run", "--rm", image, "cat", "/plan/extras/conda-lock.yml"))
+    lock = parse_lock(sh("docker", "run", "--rm", image, "cat", "/folder/conda-lock.yml"))
     sh("docker", "rmi", image)
     assert lock.stack.id == support.ROW

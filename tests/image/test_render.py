@@ -9,10 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envbuilder.image import layers, render
-from envbuilder.image.inside import steps
-from envbuilder.install.context import RECIPE
-from envbuilder.lock.conda import channel_settings
-from envbuilder.sources.mirrors import Sources
+from envbuilder.inside.install import INSIDE
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import read_toml
 from envbuilder.support.paths import PACKAGE, templates_dir
@@ -28,19 +25,18 @@ def test_the_committed_dockerfile_is_current():
     assert not re.search("https?://", committed)
 
 
-def test_a_stamped_folder_holds_the_hosts_own_recipe_and_still_parses(tmp_path):
+def test_a_stamped_folder_holds_the_hosts_own_installer_and_still_parses(tmp_path):
     files = render.rendered(small_lock(), "nvidia/cuda:12.4.1-base-ubuntu22.04")
     assert tuple(files) == render.rendered_names()
     Folder(tmp_path).write_generated(files)
-    for path in RECIPE.glob("*.py"):
-        assert (tmp_path / render.FOLDER / "recipe" / path.name).read_text().startswith(path.read_text())
+    for path in INSIDE.glob("*.py"):
+        assert (tmp_path / render.FOLDER / "inside" / path.name).read_text().startswith(path.read_text())
     for path in tmp_path.rglob("*.py"):
         compile(path.read_text(), path, "exec")
     subprocess.run(["sh", "-n", tmp_path / render.FOLDER / "tools.sh"], check=True)
-    jobs = json.JSONDecoder().raw_decode((tmp_path / render.FOLDER / "jobs.json").read_text())[0]
-    assert list(jobs) == re.findall(r"/step/steps.py (\S+)", files["Dockerfile"])
+    jobs = json.JSONDecoder().raw_decode((tmp_path / render.FOLDER / "plans.json").read_text())[0]
+    assert list(jobs) == re.findall(r"/step/inside image (\S+)", files["Dockerfile"])
     assert render.base_of(tmp_path) == "nvidia/cuda:12.4.1-base-ubuntu22.04"
-    assert str(steps.PREFIX) == render.PREFIX
 
 
 names = st.lists(st.sampled_from(["peft", "nvidia-dali", "torchvision", "flash-attn"]), unique=True)
@@ -54,7 +50,7 @@ def test_extras_reach_only_the_last_layer_and_nothing_is_left_out(extras, fsspec
     lock = small_lock(
         fsspec=fsspec, wheels=wheels, conda_extras=[conda("ffmpeg", "7", "extras")] * with_conda
     )
-    jobs, plain = layers.jobs(lock), layers.jobs(small_lock())
+    jobs, plain = layers.plans(lock), layers.plans(small_lock())
     assert [jobs[name] for name in SHIPPED[:-1]] == [plain[name] for name in SHIPPED[:-1]]
     python = [
         entry["sha256"] for name in SHIPPED for entry in (*jobs[name]["wheels"], *jobs[name]["sources"])
@@ -67,7 +63,7 @@ def test_extras_reach_only_the_last_layer_and_nothing_is_left_out(extras, fsspec
 
 def test_rows_with_one_toolchain_have_one_base():
     locks = [small_lock(), small_lock("torch2.5.1-cu124-cuda12.4-py3.11")]
-    assert layers.jobs(locks[0])["toolchain"] == layers.jobs(locks[1])["toolchain"]
+    assert layers.plans(locks[0])["toolchain"] == layers.plans(locks[1])["toolchain"]
     stages = [
         render.rendered(lock)["Dockerfile"].partition("ARG BASE")[2].partition("AS torch")[0]
         for lock in locks
@@ -95,16 +91,6 @@ def test_a_plain_build_uses_installers_that_envbuilder_accepts():
     needs = map(Requirement, read_toml(PACKAGE.parent / "pyproject.toml")["project"]["dependencies"])
     assert [need.name for need in needs if pins.get(need.name, "0") in need.specifier] == ["py-rattler", "uv"]
     assert metadata.version("py-rattler") == pins["py-rattler"]
-
-
-@pytest.mark.parametrize(
-    "mirror",
-    ["https://a%40b:p%3Aw@example.com/conda-forge", "https://example.com:8443/x/t/TOKEN/conda-forge"],
-)
-def test_a_build_reads_a_conda_mirror_as_the_host_does(mirror, monkeypatch):
-    monkeypatch.setenv("ENVBUILDER_CONDA_MIRROR", mirror)
-    inside, outside = steps._channel("conda-forge"), channel_settings(Sources(None, mirror, "", {}))
-    assert json.dumps({name: value or None for name, value in inside.items()}) == json.dumps(outside)
 
 
 def test_rendering_imports_no_client():

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from envbuilder.inside.build import commands
 from envbuilder.inside.build.compile import _with_distinct_stems
-from envbuilder.install import builds
 
 
 @settings(derandomize=True, max_examples=50)
@@ -39,13 +38,6 @@ def test_joined_files_keep_their_own_constants(tmp_path):
         line for line in (tmp_path / "unit.cpp").read_text().splitlines() if line.startswith("#define")
     ]
     assert defines == ["#define c_size c_size_0", "#define c_size c_size_1"]
-
-
-def test_compile_jobs_follow_cores_and_memory(monkeypatch):
-    for cores, gibibytes, jobs in [(64, 512, 64), (64, 8, 4), (2, 24, 2), (8, 1, 1)]:
-        monkeypatch.setattr("envbuilder.host.cores", lambda cores=cores: cores)
-        monkeypatch.setattr("envbuilder.host.memory_bytes", lambda gibibytes=gibibytes: gibibytes << 30)
-        assert builds.compile_jobs() == jobs
 
 
 def test_a_kernel_named_like_its_binding_gets_an_object_of_its_own(tmp_path, monkeypatch):

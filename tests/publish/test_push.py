@@ -13,7 +13,7 @@ import pytest
 
 from envbuilder.certificate.model import Subject
 from envbuilder.image import engine
-from envbuilder.image.render import PREFIX
+from envbuilder.inside.layout import IMAGE_PREFIX
 from envbuilder.lock.file import format_lock
 from envbuilder.matrix import Hardware, Request, load_matrix
 from envbuilder.publish import registry as registry_module
@@ -42,7 +42,7 @@ def image(tmp_path_factory):
         for name, source in {**programs, **{library: library for library in libraries}}.items():
             tar.add(source, name)
         text = format_lock(lock).encode()
-        entry = tarfile.TarInfo(f"{PREFIX[1:]}/share/envbuilder/conda-lock.yml")
+        entry = tarfile.TarInfo(f"{IMAGE_PREFIX[1:]}/share/envbuilder/conda-lock.yml")
         entry.size = len(text)
         tar.addfile(entry, io.BytesIO(text))
     name = f"envbuilder-test:{os.getpid()}"

@@ -1,5 +1,5 @@
-"""Scripts that the environment's own Python runs, on a host and in an image build alike.
+"""Builders of wheels, which the environment's own Python runs: `python INSIDE build.NAME JOB SOURCE OUT`.
 
-They import the standard library, each other and the stack, never envbuilder, and they run on Python 3.8.
+JOB is a JSON file with the plan's entry for the package, and `jobs`. SOURCE is the project, which is changed.
 A change here that changes what is built must raise RECIPE_VERSION in lock/model.py.
 """

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import events
 from . import commands
 
 if TYPE_CHECKING:
@@ -22,10 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Settings:
-    """As envbuilder writes them to the job file."""
+    """The `ops` of the install plan's entry."""
 
-    ops: list[str]
-    gpus: list[str]
+    names: list[str]
+    stock: bool
     cpu: str
     cpu_flags: list[str]
     joined: list[str]
@@ -34,28 +35,25 @@ class Settings:
 
 
 @dataclass
-class Plan:
+class Op:
     name: str
     file: str  # relative to site-packages
     compiles: list[Command]
     link: Command
 
-    @property
-    def has_kernels(self) -> bool:
-        return any(map(commands.is_kernel, self.compiles))
 
-
-def _execute(command: Command) -> bool:
+def _execute(command: Command, *, optional: bool = False) -> bool:
+    """The errors of an optional command are not shown: they would be taken for the cause of a later failure."""
     started = time.monotonic()
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
-    output = done.stdout.decode(errors="replace")
+    output = "" if optional and done.returncode else done.stdout.decode(errors="replace")
     ending = f"exit status {done.returncode} after {time.monotonic() - started:.1f} s"
     print(f"$ {shlex.join(command)}\n{output}{ending}", flush=True)
     return done.returncode == 0
 
 
 def _stop(message: str) -> None:
-    print(f"error: {message}", flush=True)
+    events.emit(error=message)
     os._exit(1)  # at once: envbuilder ends the compilers that are still running
 
 
@@ -72,9 +70,9 @@ def _with_distinct_stems(sources: list[str]) -> list[str]:
 class Build:
     def __init__(self, settings: Settings, work: Path, op_names: dict[str, str]) -> None:
         self.settings, self.work, self.op_names = settings, work, op_names
-        self.plans: list[Plan] = []
+        self.ops: list[Op] = []
 
-    def plan(self, builder: Any, extension: Any, stock_build: Any) -> None:
+    def add(self, builder: Any, extension: Any, stock_build: Any) -> None:
         """Let torch and setuptools work out the commands, as each release does it, and note them down."""
         noted: list[Command] = []
         builder.force = True
@@ -95,44 +93,44 @@ class Build:
         objects = {commands.output_of(c): str(self.work / f"{name}-{n}.o") for n, c in enumerate(compiles)}
         compiles = [[objects.get(word, word) for word in command] for command in compiles]
         link = [objects.get(word, word) for word in link]
-        self.plans.append(Plan(name, builder.get_ext_filename(extension.name), compiles, link))
+        self.ops.append(Op(name, builder.get_ext_filename(extension.name), compiles, link))
 
     def run(self) -> None:
-        jobs: list[tuple[Plan, list[Command]]] = []
-        for plan in self.plans:
-            plain = [command for command in plan.compiles if not commands.is_kernel(command)]
-            jobs += [(plan, [command]) for command in plan.compiles if commands.is_kernel(command)]
-            jobs += [(plan, plain)] if plan.name in self.settings.joined else [(plan, [one]) for one in plain]
+        jobs: list[tuple[Op, list[Command]]] = []
+        for op in self.ops:
+            plain = [command for command in op.compiles if not commands.is_kernel(command)]
+            jobs += [(op, [command]) for command in op.compiles if commands.is_kernel(command)]
+            jobs += [(op, plain)] if op.name in self.settings.joined else [(op, [one]) for one in plain]
         # The longest first: kernels, then joined units.
         jobs.sort(key=lambda job: (not commands.is_kernel(job[1][0]), -len(job[1])))
-        print(f"progress: 0 of {len(jobs)} compiled", flush=True)
+        events.emit(progress=f"0 of {len(jobs)} compiled")
         with ThreadPoolExecutor(self.settings.jobs) as pool:
             futures = [pool.submit(self._compile, *job) for job in jobs]
             for done, future in enumerate(as_completed(futures), 1):
                 future.result()
-                print(f"progress: {done} of {len(jobs)} compiled", flush=True)
-            list(pool.map(self._link, self.plans))
+                events.emit(progress=f"{done} of {len(jobs)} compiled")
+            list(pool.map(self._link, self.ops))
 
-    def _compile(self, plan: Plan, group: list[Command]) -> None:
-        if plan.name in self.settings.joined and not commands.is_kernel(group[0]):
-            unit = commands.joined(group, self.work / f"{plan.name}.cpp")
-            if _execute(unit):
+    def _compile(self, op: Op, group: list[Command]) -> None:
+        if op.name in self.settings.joined and not commands.is_kernel(group[0]):
+            unit = commands.joined(group, self.work / f"{op.name}.cpp")
+            if _execute(unit, optional=True):
                 apart = [commands.output_of(command) for command in group]
-                plan.link = [word for word in plan.link if word not in apart[1:]]
-                plan.link[plan.link.index(apart[0])] = commands.output_of(unit)
+                op.link = [word for word in op.link if word not in apart[1:]]
+                op.link[op.link.index(apart[0])] = commands.output_of(unit)
                 return
-            print(f"note: {plan.name} does not compile as one unit; compiling its files apart", flush=True)
+            print(f"note: {op.name} does not compile as one unit; compiling its files apart", flush=True)
         for command in group:
             if not _execute(command):
-                _stop(f"{commands.source_of(command)} of {plan.name} does not compile")
+                _stop(f"{commands.source_of(command)} of {op.name} does not compile")
 
-    def _link(self, plan: Plan) -> None:
+    def _link(self, op: Op) -> None:
         prefix, site = Path(sys.prefix), Path(sysconfig.get_path("purelib"))
-        specs = self.work / f"{plan.name}.specs"
+        specs = self.work / f"{op.name}.specs"
         specs.write_bytes(subprocess.check_output([os.environ["CXX"], "-dumpspecs"]))
         search = [
-            os.path.relpath(path, (site / plan.file).parent) for path in (site / "torch/lib", prefix / "lib")
+            os.path.relpath(path, (site / op.file).parent) for path in (site / "torch/lib", prefix / "lib")
         ]
-        link = commands.relocatable(plan.link, specs=specs, libraries=prefix / "cuda/lib64", search=search)
+        link = commands.relocatable(op.link, specs=specs, libraries=prefix / "cuda/lib64", search=search)
         if not _execute(link):
-            _stop(f"{plan.name} does not link")
+            _stop(f"{op.name} does not link")

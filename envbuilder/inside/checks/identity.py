@@ -53,7 +53,7 @@ def _differences(locked: dict[str, str], found: dict[str, str]) -> list[str]:
 
 
 def lock(context: Context) -> Details:
-    from . import manifest
+    from .. import layout, manifest
 
     locked, prefix = context.lock or {}, Path(sys.prefix)
     recorded = manifest.recorded_digest(prefix)
@@ -62,7 +62,7 @@ def lock(context: Context) -> Details:
         f"the environment differs from its lock: it was installed from {recorded or 'no known lock'}",
         REMAKE,
     )
-    made_at = Path(json.loads((prefix / "share" / "envbuilder" / "origin.json").read_bytes())["prefix"])
+    made_at = Path(layout.origin(prefix)["prefix"])
     require(made_at.exists(), f"the environment was moved, and its scripts still point at {made_at}", REMAKE)
     records = [json.loads(path.read_bytes()) for path in (prefix / "conda-meta").glob("*.json")]
     conda = {record["name"]: record["version"] for record in records}
@@ -79,7 +79,7 @@ def lock(context: Context) -> Details:
         *_differences(locked["python"], wheels),
         *_differences(locked["conda"], conda),
         *(f"{name} {version} is installed, and not in the lock" for name, version in sorted(added.items())),
-        *manifest.drift(prefix),
+        *manifest.drift(prefix, just_installed=locked.get("just_installed", False)),
     ]
     print(*problems, sep="\n")
     fix = f"{REMAKE} To add a package, give it to `make` with --with."

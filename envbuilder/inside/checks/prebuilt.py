@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from .. import layout
 from . import fatbin
 from .context import REMAKE, Context, Failure, package_folder, require
 
@@ -19,7 +20,7 @@ _REBUILD = "Reinstall DeepSpeed with DS_ACCELERATOR=cuda {}, or use `envbuilder 
 
 
 def _listed() -> dict[str, Any]:
-    return dict(json.loads(Path(sys.prefix, "share", "envbuilder", "ops.json").read_bytes()))
+    return dict(json.loads(Path(sys.prefix, layout.OPS).read_bytes()))
 
 
 def files(context: Context) -> dict[str, Path]:

@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
-import sysconfig
 from pathlib import Path
 
-from . import hook
+from . import activation, arch
 
 
 def _link(link: Path, target: Path) -> None:
@@ -28,7 +26,7 @@ def _merge(folder: Path, into: Path) -> None:
 
 
 def assemble(prefix: Path, site: Path) -> None:
-    home, target = prefix / "cuda", prefix / "targets/x86_64-linux"
+    home, target = prefix / "cuda", prefix / "targets" / arch.CUDA_TARGET
     shutil.rmtree(home, ignore_errors=True)
     _link(home / "bin", prefix / "bin")
     _link(home / "lib", home / "lib64")
@@ -46,17 +44,6 @@ def assemble(prefix: Path, site: Path) -> None:
             _link(prefix / "lib" / name, library)
     _merge(target / "lib", home / "lib64")
     folders = [path for path in (*(wheel / "lib" for wheel in wheels), site / "torch/lib") if path.is_dir()]
-    listing = prefix / hook.LIBRARY_FOLDERS
+    listing = prefix / activation.LIBRARY_FOLDERS
     listing.parent.mkdir(parents=True, exist_ok=True)
     listing.write_text("".join(f"{folder.relative_to(prefix)}\n" for folder in folders))
-
-
-def install_hook(site: Path) -> None:
-    shutil.copyfile(hook.__file__, site / f"{hook.MODULE}.py")
-    (site / f"{hook.MODULE}.pth").write_text(f"import {hook.MODULE}; {hook.MODULE}.on_start()\n")
-
-
-if __name__ == "__main__":
-    site_packages = Path(sysconfig.get_path("purelib"))
-    assemble(Path(sys.prefix), site_packages)
-    install_hook(site_packages)

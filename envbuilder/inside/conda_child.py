@@ -1,7 +1,7 @@
 """Solve or install the conda layer with py-rattler: `conda_child.py RESULT < JOB`, both JSON.
 
 It runs apart from envbuilder and reports through a file, because py-rattler can crash as the interpreter
-exits. It imports nothing of envbuilder's, so an image build can run it as it is.
+exits. Like uv, it is a tool that the installer starts: the one file here that needs more than the standard library.
 """
 
 import asyncio
@@ -9,9 +9,11 @@ import base64
 import datetime
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import rattler
 from rattler import networking
@@ -19,19 +21,28 @@ from rattler import networking
 Json = dict[str, Any]
 
 
+def split_channel(address: str) -> tuple[str, str]:
+    """A channel without its log-in, and the same without its token too."""
+    parts = urlsplit(address.rstrip("/"))
+    parts = parts._replace(netloc=parts.netloc.rpartition("@")[2])
+    return parts.geturl(), parts._replace(path=re.sub(r"/t/[^/]+(?=/)", "", parts.path), query="").geturl()
+
+
 def _channel(job: Json) -> rattler.Channel:
-    return rattler.Channel(job["channel"])
+    return rattler.Channel(split_channel(job["channel"])[1])
 
 
 def _client(job: Json) -> rattler.Client:
     """Credentials are added to each request, so that they reach neither the cache nor conda-meta."""
     layers: list[Any] = [networking.RetryMiddleware(3)]
-    if job.get("channel_with_token"):
-        layers.append(networking.MirrorMiddleware({f"{job['channel']}/": [f"{job['channel_with_token']}/"]}))
-    if job.get("login"):
-        header = {"Authorization": "Basic " + base64.b64encode(":".join(job["login"]).encode()).decode()}
+    (with_token, public), parts = split_channel(job["channel"]), urlsplit(job["channel"])
+    if with_token != public:
+        layers.append(networking.MirrorMiddleware({f"{public}/": [f"{with_token}/"]}))
+    if parts.username is not None:
+        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        header = {"Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
         layers.append(
-            networking.AddHeadersMiddleware(lambda host, _: header if host == job["host"] else None)
+            networking.AddHeadersMiddleware(lambda host, _: header if host == parts.hostname else None)
         )
     return rattler.Client([*layers, networking.AuthenticationMiddleware()])
 
@@ -55,7 +66,7 @@ def _describe(record: rattler.RepoDataRecord) -> Json:
 async def solve(job: Json) -> list[Json]:
     """The stack alone, from its pins or as of a date; then with the user's packages, moving it least."""
     gateway = rattler.Gateway(cache_dir=Path(job["cache"], "repodata"), client=_client(job))
-    where: Json = {"gateway": gateway, "platforms": ["linux-64", "noarch"]}
+    where: Json = {"gateway": gateway, "platforms": [job["platform"], "noarch"]}
     where["virtual_packages"] = [
         rattler.GenericVirtualPackage(
             rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")

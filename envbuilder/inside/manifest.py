@@ -7,6 +7,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,18 +15,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-MANIFEST = "share/envbuilder/manifest.json"
+from .layout import MANIFEST
+
 _LARGE = 1 << 20
 _NAMED = 3
 
 
-class Entry(NamedTuple):
+class FileState(NamedTuple):
     content: str  # a SHA-256, or "-> target" for a link
     stamp: str  # changes with any write: ctime cannot be set back
 
 
 if TYPE_CHECKING:  # Python 3.8 runs this too
-    Files = dict[str, Entry]
+    Files = dict[str, FileState]
     Vouched = dict[tuple[int, int, int, int], str]  # (device, inode, size, mtime) -> SHA-256
 
 
@@ -72,7 +74,7 @@ def untouched(prefix: Path) -> Vouched:
     }
 
 
-def scan(prefix: Path, known: Mapping[str, Entry] | None = None, vouched: Vouched | None = None) -> Files:
+def scan(prefix: Path, known: Mapping[str, FileState] | None = None, vouched: Vouched | None = None) -> Files:
     """Hash every file, except those whose stamp is still the one in `known`, and those vouched for."""
     files: Files = {}
     pending = []
@@ -83,16 +85,16 @@ def scan(prefix: Path, known: Mapping[str, Entry] | None = None, vouched: Vouche
             if known and name in known and known[name].stamp == stamp:
                 files[name] = known[name]
             elif vouched and _identity(status) in vouched:
-                files[name] = Entry(vouched[_identity(status)], stamp)
+                files[name] = FileState(vouched[_identity(status)], stamp)
             elif stat.S_ISLNK(status.st_mode):
-                files[name] = Entry(f"-> {os.readlink(path)}", stamp)
+                files[name] = FileState(f"-> {os.readlink(path)}", stamp)
             elif not stat.S_ISREG(status.st_mode):
-                files[name] = Entry("special", stamp)
+                files[name] = FileState("special", stamp)
             elif status.st_size > _LARGE:
                 pending.append((name, stamp, pool.submit(sha256_of, path)))
             elif name != MANIFEST:
-                files[name] = Entry(sha256_of(path), stamp)
-        files.update((name, Entry(future.result(), stamp)) for name, stamp, future in pending)
+                files[name] = FileState(sha256_of(path), stamp)
+        files.update((name, FileState(future.result(), stamp)) for name, stamp, future in pending)
     files.pop(MANIFEST, None)
     return files
 
@@ -100,7 +102,7 @@ def scan(prefix: Path, known: Mapping[str, Entry] | None = None, vouched: Vouche
 def write(prefix: Path, digest: str, files: Files) -> None:
     path = prefix / MANIFEST
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = prefix / "share/envbuilder/__pycache__/manifest.partial"  # a place that scans pass over
+    partial = path.parent / "__pycache__/manifest.partial"  # a place that scans pass over
     partial.parent.mkdir(exist_ok=True)
     partial.write_text(json.dumps({"digest": digest, "files": files}), encoding="utf-8")
     partial.replace(path)
@@ -109,7 +111,7 @@ def write(prefix: Path, digest: str, files: Files) -> None:
 def read(prefix: Path) -> tuple[str | None, Files]:
     try:
         document = json.loads((prefix / MANIFEST).read_bytes())
-        return document["digest"], {name: Entry(*entry) for name, entry in document["files"].items()}
+        return document["digest"], {name: FileState(*entry) for name, entry in document["files"].items()}
     except (OSError, ValueError, KeyError, TypeError):
         return None, {}
 
@@ -132,6 +134,18 @@ def wheel_records(prefix: Path) -> Iterator[tuple[str, str, str]]:
                     value = row[1][7:]  # a few wheels write it in hex
                     sha256 = value if len(value) == 64 else base64.urlsafe_b64decode(value + "==").hex()
                     yield distribution, os.path.normpath(f"{relative}/{row[0]}"), sha256
+
+
+def damaged_wheels(prefix: Path, files: Files) -> set[str]:
+    """The distributions with a file that is not what their RECORD says. Two may share a file."""
+    wrong: dict[str, set[str]] = {}
+    right = set()
+    for distribution, name, sha256 in wheel_records(prefix):
+        if "/__pycache__/" in name or (name in files and files[name].content == sha256):
+            right.add(name)
+        else:
+            wrong.setdefault(name, set()).add(re.sub(r"[-_.]+", "-", distribution).lower())
+    return {owner for name, owners in wrong.items() if name not in right for owner in owners}
 
 
 def _owners(prefix: Path) -> dict[str, str]:
@@ -174,9 +188,9 @@ def describe(prefix: Path, kinds: Mapping[str, list[str]]) -> list[str]:
     return lines
 
 
-def drift(prefix: Path) -> list[str]:
-    """Every difference from the manifest, found by reading every file."""
+def drift(prefix: Path, *, just_installed: bool = False) -> list[str]:
+    """Every difference from the manifest. It reads every file, but for those that an install has just hashed."""
     digest, recorded = read(prefix)
     if digest is None:
         return [f"{MANIFEST} is missing or damaged"]
-    return describe(prefix, changes(recorded, scan(prefix)))
+    return describe(prefix, changes(recorded, scan(prefix, recorded if just_installed else None)))

@@ -10,9 +10,16 @@ from __future__ import annotations
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from pathlib import Path
+
 MODULE = "_envbuilder_hook"
 ACTIVE = "ENVBUILDER_PREFIX"
-LIBRARY_FOLDERS = "share/envbuilder/library-folders.txt"
+METADATA = "share/envbuilder"  # layout.py has the files that this one does not read
+LIBRARY_FOLDERS = f"{METADATA}/library-folders.txt"
+GPU_TARGETS = f"{METADATA}/gpu-targets.txt"
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
@@ -33,7 +40,7 @@ def _library_path(prefix: str, theirs: str) -> str:
     )
 
 
-def variables(prefix: str, environ: dict[str, str]) -> dict[str, str | None]:
+def variables(prefix: str, environ: Mapping[str, str]) -> dict[str, str | None]:
     """What to change in `environ`. None unsets."""
     cuda = f"{prefix}/cuda"
     changes: dict[str, str | None] = {
@@ -60,6 +67,11 @@ def variables(prefix: str, environ: dict[str, str]) -> dict[str, str | None]:
     return changes
 
 
+def activated(prefix: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    merged = {**environ, **variables(str(prefix.absolute()), environ)}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
 def _own_prefix() -> str:
     return os.path.abspath(os.path.join(os.path.dirname(__file__), "../../.."))
 
@@ -69,12 +81,10 @@ def _default_targets(prefix: str) -> None:
     if "TORCH_CUDA_ARCH_LIST" in os.environ or any(map(os.path.exists, _GPU_DEVICES)):
         return
     try:
-        with open(f"{prefix}/share/envbuilder/conda-lock.yml", encoding="utf-8") as file:
-            listed = file.read(8192).partition('"gpus":[')[2].partition("]")[0]
+        with open(f"{prefix}/{GPU_TARGETS}", encoding="utf-8") as file:
+            os.environ["TORCH_CUDA_ARCH_LIST"] = file.read()
     except OSError:
         return  # still being installed
-    if listed:
-        os.environ["TORCH_CUDA_ARCH_LIST"] = listed.replace('"', "").replace(",", ";")
 
 
 def _load_cxx_runtime(prefix: str) -> None:
@@ -93,7 +103,7 @@ def on_start() -> None:
     _default_targets(prefix)
     if ACTIVE in os.environ and os.path.realpath(os.environ[ACTIVE]) == os.path.realpath(prefix):
         return  # activated: whatever the user set since then stands
-    for name, value in variables(prefix, dict(os.environ)).items():
+    for name, value in variables(prefix, os.environ).items():
         if value is None:
             os.environ.pop(name, None)
         else:
@@ -113,7 +123,7 @@ def _print_shell(prefix: str) -> None:
     def assign(name: str, value: str | None) -> str:
         return f"unset {name}" if value is None else f"export {name}={quote(value)}"
 
-    changes = variables(prefix, dict(os.environ))
+    changes = variables(prefix, os.environ)
     undo = [assign(name, os.environ.get(name)) for name in changes]
     print("deactivate() {", *undo, "unset -f deactivate", "hash -r 2>/dev/null", "}", sep="\n")
     print(*(assign(name, value) for name, value in changes.items()), sep="\n")

@@ -1,1 +1,0 @@
-"""Scripts that run inside an image, or its build. They never import envbuilder."""

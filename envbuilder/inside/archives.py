@@ -1,0 +1,45 @@
+"""Get a source package's files out of its archive or its repository."""
+
+from __future__ import annotations
+
+import tarfile
+import zipfile
+from pathlib import Path
+
+ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError)
+_METADATA_FILES = ("PKG-INFO", "pyproject.toml", "requires.txt", "setup.py")
+
+
+def _metadata(members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
+    """The files that say what a package needs. If one is a link, it may lead to any other."""
+    named = [member for member in members if member.name.rpartition("/")[2] in _METADATA_FILES]
+    return named if named and all(member.isfile() for member in named) else members
+
+
+def unpack(archive: Path, folder: Path, *, metadata_only: bool = False) -> Path:
+    """Returns the top folder of the archive."""
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            zipped.extractall(folder)
+    else:
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)
+            members = _metadata(tar.getmembers()) if metadata_only else tar.getmembers()
+            for member in members:
+                plain = member.isfile() or member.isdir()
+                inside = folder.resolve() in (folder / member.name / "_").resolve().parents
+                if not inside or not (plain or tar.extraction_filter):  # Python before 3.10.12 has none
+                    raise tarfile.TarError(f"{member.name} could reach outside the archive")
+            tar.extractall(folder, members)
+    entries = list(folder.iterdir())
+    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+
+
+def git_commands(url: str, commit: str, folder: Path) -> list[list[str | Path]]:
+    """They check out one commit, with its submodules."""
+    return [
+        ["git", "clone", "--quiet", "--no-checkout", "--filter=blob:none", "--", url, folder],
+        ["git", "-C", folder, "fetch", "--quiet", "origin", commit],
+        ["git", "-C", folder, "checkout", "--quiet", "--detach", commit],
+        ["git", "-C", folder, "submodule", "--quiet", "update", "--init", "--recursive"],
+    ]
