@@ -79,11 +79,11 @@ def pull(
     from envbuilder import host
     from envbuilder.certify import views
     from envbuilder.publish import pull as pulling
-    from envbuilder.publish.choice import Wanted
     from envbuilder.publish.reference import parse_repository
+    from envbuilder.publish.selection import Criteria
 
-    wanted = Wanted(flags.matrix(), flags.explicit_request(), host.hardware(), require.value)
-    pulled = pulling.pull(parse_repository(repository), wanted, Reporter(), key=key, sif=sif)
+    criteria = Criteria(flags.matrix(), flags.explicit_request(), host.hardware(), require.value)
+    pulled = pulling.pull(parse_repository(repository), criteria, Reporter(), key=key, sif=sif)
     certificate = pulled.certificate
     if as_json:
         print_json(

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from envbuilder.certificate.model import Certificate
 from envbuilder.image import apptainer, engine, usage
-from envbuilder.publish.choice import Wanted, choose
 from envbuilder.publish.connection import connect
 from envbuilder.publish.reference import Repository
 from envbuilder.publish.registry import Registry
+from envbuilder.publish.selection import Criteria, choose
 from envbuilder.publish.signing import Cosign
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
@@ -24,13 +24,13 @@ class Pulled:
 
 def pull(
     repository: Repository,
-    wanted: Wanted,
+    criteria: Criteria,
     reporter: Reporter,
     *,
     key: str | None = None,
     sif: Path | None = None,
 ) -> Pulled:
-    if wanted.request.extras.conda:
+    if criteria.request.extras.conda:
         raise BadInput(
             "pull cannot choose by conda packages.", hint="Leave them out, or name the image's tag."
         )
@@ -38,20 +38,20 @@ def pull(
     if sif:
         apptainer.check_destination(sif)
     with connect(repository) as connection, reporter.step(f"Read the certificates in {repository}"):
-        offer, passed_over = choose(Registry(connection), wanted, cosign)
+        candidate, passed_over = choose(Registry(connection), criteria, cosign)
     for line in passed_over:
         reporter.say(f"note: {line}")
-    tested = {gpu.capability for gpu in offer.certificate.tested_gpus}
-    for gpu in dict.fromkeys(gpu for gpu in wanted.machine.gpus if tested and gpu.capability not in tested):
+    tested = {gpu.capability for gpu in candidate.certificate.tested_gpus}
+    for gpu in dict.fromkeys(gpu for gpu in criteria.machine.gpus if tested and gpu.capability not in tested):
         reporter.say(f"note: it has code for the {gpu.name}, and was certified on another GPU")
-    reference = repository.at(offer.digest)
+    reference = repository.at(candidate.digest)
     if sif:
         login = connection.login
         pair = (login.user, login.secret) if login and login.user is not None else None
         apptainer.pull(
-            reference, offer.config_digest, sif, reporter, plain_http=connection.plain_http, login=pair
+            reference, candidate.config_digest, sif, reporter, plain_http=connection.plain_http, login=pair
         )
     else:
         engine.pull(reference, reporter)
     command = usage.apptainer_line(sif) if sif else usage.docker_line(reference)
-    return Pulled(reference, offer.certificate, bool(cosign), command)
+    return Pulled(reference, candidate.certificate, bool(cosign), command)

@@ -17,11 +17,11 @@ from envbuilder.inside.layout import IMAGE_PREFIX
 from envbuilder.lock.file import format_lock
 from envbuilder.matrix import Hardware, Request, load_matrix
 from envbuilder.publish import registry as registry_module
-from envbuilder.publish.choice import Wanted
 from envbuilder.publish.connection import connect
 from envbuilder.publish.pull import pull
 from envbuilder.publish.push import push
 from envbuilder.publish.registry import CERTIFICATE, SBOM, Registry
+from envbuilder.publish.selection import Criteria
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Refused, Unavailable
 from envbuilder.support.progress import Reporter
@@ -62,18 +62,18 @@ def folder(image, tmp_path):
     return certified
 
 
-def wanted(level="certified"):
-    return Wanted(load_matrix(), Request(torch="2.4", cuda="12.4"), Hardware(), level)
+def criteria(level="certified"):
+    return Criteria(load_matrix(), Request(torch="2.4", cuda="12.4"), Hardware(), level)
 
 
 def test_an_image_comes_back_by_digest_with_its_certificates(image, folder, repository):
     pushed = push(folder(), repository, Reporter(), required="compiled")
     assert pushed.tags == (f"{repository}:{ROW}", f"{repository}:{ROW}-{image.digest[7:19]}")
     with pytest.raises(Refused, match="no GPU has certified it"):
-        pull(repository, wanted(), Reporter())
+        pull(repository, criteria(), Reporter())
     counts = [push(folder(gpu), repository, Reporter()).certificates for gpu in (A100, H100, H100)]
     assert counts == [2, 3, 3]
-    pulled = pull(repository, wanted(), Reporter())
+    pulled = pull(repository, criteria(), Reporter())
     assert (pulled.image, pulled.certificate.level) == (pushed.image, "certified")
     assert pulled.command.startswith("docker run ")
     assert engine.config_digest(engine.inspect(pulled.image)) == image.digest
@@ -172,7 +172,7 @@ def test_with_a_key_pull_insists_on_signatures(folder, repository, tmp_path, mon
         sh("cosign", "generate-key-pair", "--output-key-prefix", tmp_path / name)
 
     def signed_pull(level, key="ours.pub"):
-        return pull(repository, wanted(level), Reporter(), key=str(tmp_path / key))
+        return pull(repository, criteria(level), Reporter(), key=str(tmp_path / key))
 
     push(folder(), repository, Reporter(), required="compiled")
     with pytest.raises(Refused, match="it has no signature of this key"):

@@ -24,7 +24,7 @@ _SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Offer:
+class Candidate:
     """One certificate, and the image that it really is for."""
 
     tag: str
@@ -37,7 +37,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Criteria:
     matrix: Matrix
     request: Request
     hardware: Hardware
@@ -52,12 +52,12 @@ class Wanted:
             driver = parse_driver(self.request.driver)
         return Hardware(gpus=named or self.hardware.gpus, driver=driver)
 
-    def lacks(self, offer: Offer) -> str | None:
+    def lacks(self, candidate: Candidate) -> str | None:
         """What makes it another stack than the one that was asked for."""
-        if not satisfies(offer.stack, self.request.model_copy(update={"gpus": ()})):
-            return f"it is {offer.stack.id}, with DeepSpeed {offer.stack.deepspeed}"
-        versions = offer.certificate.versions
-        python = {"python_version": offer.stack.python, "python_full_version": versions.get("python", "")}
+        if not satisfies(candidate.stack, self.request.model_copy(update={"gpus": ()})):
+            return f"it is {candidate.stack.id}, with DeepSpeed {candidate.stack.deepspeed}"
+        versions = candidate.certificate.versions
+        python = {"python_version": candidate.stack.python, "python_full_version": versions.get("python", "")}
         for need in map(Requirement, self.request.extras.wheels):
             if need.marker and not need.marker.evaluate(python):
                 continue
@@ -66,19 +66,19 @@ class Wanted:
                 return f"it has {need.name} {version}" if version else f"it was not made with {need.name}"
         return None
 
-    def obstacle(self, offer: Offer) -> str | None:
+    def obstacle(self, candidate: Candidate) -> str | None:
         # Whatever holds on every machine was settled by the checks that it passed.
-        anywhere = self.matrix.problems(offer.stack, Hardware())
-        if problems := [p for p in self.matrix.problems(offer.stack, self.machine) if p not in anywhere]:
+        anywhere = self.matrix.problems(candidate.stack, Hardware())
+        if problems := [p for p in self.matrix.problems(candidate.stack, self.machine) if p not in anywhere]:
             return "this host cannot run it. " + " ".join(problem.message for problem in problems)
         table = load_ops()
         if not self.request.gpus and (lacking := set(table.cpu_flags) - host.cpu_flags()):
             return f"this host cannot run it. Its ops need an {table.cpu} CPU, with {', '.join(sorted(lacking))}."
         return None
 
-    def rank(self, offer: Offer) -> tuple[object, ...]:
+    def rank(self, candidate: Candidate) -> tuple[object, ...]:
         """Higher is better."""
-        stack, certificate = offer.stack, offer.certificate
+        stack, certificate = candidate.stack, candidate.certificate
         mine = {gpu.capability for gpu in self.machine.gpus}
         return (
             rank(certificate.level),
@@ -86,7 +86,7 @@ class Wanted:
             key(stack.torch),
             stack.torch_cuda == stack.cuda,
             key(stack.cuda),
-            offer.created,
+            candidate.created,
             certificate.date,
         )
 
@@ -109,10 +109,10 @@ def _certificate(registry: Registry, artifact: str, config_digest: str) -> Certi
     return certificate
 
 
-def _offers(registry: Registry, tag: str, manifest: Manifest) -> list[Offer] | str:
+def _candidates(registry: Registry, tag: str, manifest: Manifest) -> list[Candidate] | str:
     """Or why there are none."""
     config, reason = manifest.contents.config, "it has no certificate"
-    offers: list[Offer] = []
+    candidates: list[Candidate] = []
     if not config:
         return reason
     for artifact in registry.referrers(manifest.digest, CERTIFICATE):
@@ -122,12 +122,14 @@ def _offers(registry: Registry, tag: str, manifest: Manifest) -> list[Offer] | s
             reason = error.message
             continue
         if found.stack:
-            created = offers[0].created if offers else _created(registry, config.digest)
-            offers.append(Offer(tag, manifest.digest, config.digest, created, artifact, found, found.stack))
-    return offers or reason
+            created = candidates[0].created if candidates else _created(registry, config.digest)
+            candidates.append(
+                Candidate(tag, manifest.digest, config.digest, created, artifact, found, found.stack)
+            )
+    return candidates or reason
 
 
-def _survey(registry: Registry) -> dict[str, list[Offer] | str]:
+def _survey(registry: Registry) -> dict[str, list[Candidate] | str]:
     """Each image once, under its shortest tag."""
     pin = registry.repository.pin
     tags = [pin] if pin else [tag for tag in registry.tags() if not tag.startswith(("sha256-", "base-cuda"))]
@@ -137,7 +139,7 @@ def _survey(registry: Registry) -> dict[str, list[Offer] | str]:
     for tag, manifest in zip(tags, manifests, strict=True):
         if manifest:
             images.setdefault(manifest, tag)
-    tasks = [functools.partial(_offers, registry, tag, manifest) for manifest, tag in images.items()]
+    tasks = [functools.partial(_candidates, registry, tag, manifest) for manifest, tag in images.items()]
     return dict(zip(images.values(), process.together(tasks, workers=8), strict=True))
 
 
@@ -154,31 +156,36 @@ def _refusal(registry: Registry, near: dict[str, str], others: dict[str, str], l
     return Refused(f"No image at {where} will do:{lines}{more}", hint=hint)
 
 
-def choose(registry: Registry, wanted: Wanted, cosign: Cosign | None) -> tuple[Offer, Sequence[str]]:
-    """The best offer, and a line on each image that was passed over for want of a sound certificate."""
+def choose(registry: Registry, criteria: Criteria, cosign: Cosign | None) -> tuple[Candidate, Sequence[str]]:
+    """The best candidate, and a line on each image that was passed over for want of a sound certificate."""
     survey = _survey(registry)
     unsound = {tag: found for tag, found in survey.items() if isinstance(found, str)}
-    offers = [offer for found in survey.values() if not isinstance(found, str) for offer in found]
+    candidates = [candidate for found in survey.values() if not isinstance(found, str) for candidate in found]
     near: dict[str, str] = {}
     others, low = {}, False
     signed = functools.cache(lambda digest: not cosign or cosign.is_signed(registry.connection, digest))
-    passing = [offer for offer in offers if rank(offer.certificate.level)]
-    for offer in (*sorted(passing, key=wanted.rank, reverse=True), *(o for o in offers if o not in passing)):
-        level = offer.certificate.level
-        if reason := wanted.lacks(offer):
-            others[offer.tag] = reason
-        elif reason := wanted.obstacle(offer):
-            near.setdefault(offer.tag, reason)
-        elif not meets(level, wanted.level):
+    passing = [candidate for candidate in candidates if rank(candidate.certificate.level)]
+    for candidate in (
+        *sorted(passing, key=criteria.rank, reverse=True),
+        *(o for o in candidates if o not in passing),
+    ):
+        level = candidate.certificate.level
+        if reason := criteria.lacks(candidate):
+            others[candidate.tag] = reason
+        elif reason := criteria.obstacle(candidate):
+            near.setdefault(candidate.tag, reason)
+        elif not meets(level, criteria.level):
             low |= level == "compiled"
             why = ": no GPU has certified it" if level == "compiled" else ""
-            near.setdefault(offer.tag, f"its level is {level}, and {wanted.level} is required{why}")
-        elif not signed(offer.digest):
-            near.setdefault(offer.tag, "it has no signature of this key")
-        elif not signed(offer.artifact):
-            near.setdefault(offer.tag, f"its certificate of the level {level} has no signature of this key")
+            near.setdefault(candidate.tag, f"its level is {level}, and {criteria.level} is required{why}")
+        elif not signed(candidate.digest):
+            near.setdefault(candidate.tag, "it has no signature of this key")
+        elif not signed(candidate.artifact):
+            near.setdefault(
+                candidate.tag, f"its certificate of the level {level} has no signature of this key"
+            )
         else:
-            return offer, [
+            return candidate, [
                 f"{tag} was passed over: {reason}" for tag, reason in list(unsound.items())[:_SHOWN]
             ]
     raise _refusal(registry, {**near, **unsound} if near else {}, {**unsound, **others}, low)

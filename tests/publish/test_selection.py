@@ -8,9 +8,9 @@ import pytest
 from envbuilder import host
 from envbuilder.certificate.model import Check
 from envbuilder.matrix import Extras, Gpu, Hardware, Request, load_matrix
-from envbuilder.publish.choice import Wanted, choose
 from envbuilder.publish.connection import connect
 from envbuilder.publish.registry import CERTIFICATE, CONFIG, Registry, describe, manifest_of
+from envbuilder.publish.selection import Criteria, choose
 from envbuilder.support.errors import Refused
 from tests.image.support import ROW, small_lock
 from tests.publish.support import A100, H100, certificate_for
@@ -44,7 +44,7 @@ def vouch(registry, image, gpu=None, *, row=ROW, subject=None, edit=str, **chang
 
 def pick(registry, *gpus, driver="580.65.06", level="certified", **request):
     hardware = Hardware(gpus=gpus, driver=driver if gpus else None, glibc="2.17")
-    return choose(registry, Wanted(load_matrix(), Request(**request), hardware, level), None)[0]
+    return choose(registry, Criteria(load_matrix(), Request(**request), hardware, level), None)[0]
 
 
 def test_the_best_image_for_the_request_and_the_gpu(registry):
