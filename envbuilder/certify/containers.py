@@ -14,9 +14,8 @@ from envbuilder import host
 from envbuilder.certificate.model import Subject
 from envbuilder.certify.targets import Launch, Target
 from envbuilder.image import apptainer, build, engine
-from envbuilder.image.engine import Image
+from envbuilder.image.engine import SHARED_MEMORY, Image
 from envbuilder.image.render import base_of, check_reference
-from envbuilder.image.usage import SHARED_MEMORY
 from envbuilder.inside.layout import IMAGE_PREFIX as PREFIX
 from envbuilder.inside.layout import LOCK
 from envbuilder.inside.manifest import sha256_of

@@ -136,7 +136,9 @@ def _drive(
 
     # Python reads these before any check could drop them. Empty means off.
     variables = dict.fromkeys(("PYTHONOPTIMIZE", "PYTHONINSPECT", "PYTHONWARNINGS"), "")
-    launch = target.python([str(CHECKS_DIR / "start.py"), str(scratch)], folders=folders, variables=variables)
+    launch = target.python(
+        [str(CHECKS_DIR.parent), "checks.driver", str(scratch)], folders=folders, variables=variables
+    )
     for old in [
         logs / "certify.log",
         *(log_file(logs, spec.name + end) for spec in specs for end in ("", _PEER)),

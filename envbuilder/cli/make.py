@@ -95,9 +95,9 @@ def _print_result(made: "Made") -> None:
         return
     print_text(f"\nCertificate: {_short(folder.certificate_file)}")
     if made.image:
-        from envbuilder.image.usage import docker_line
+        from envbuilder.image.engine import example_command
 
-        print_text(f"Image:       {made.image}\nRun:         {docker_line(made.image)}")
+        print_text(f"Image:       {made.image}\nRun:         {example_command(made.image)}")
         print_text(f"Publish:     envbuilder push {_short(folder.path)} REPO")
     else:
         print_text(f"Activate:    . {_short(folder.path / 'activate')}")

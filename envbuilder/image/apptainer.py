@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from envbuilder import host
 from envbuilder.image.engine import last_line
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Unavailable
@@ -83,3 +85,7 @@ def origin(path: Path) -> str | None:
     note = process.run([program(), "sif", "dump", rows[-1][0], path.absolute()]).output
     found = re.fullmatch(rf'{{"{_NOTE_KEY}": "(sha256:[0-9a-f]{{64}})"}}', note)
     return found[1] if found else None
+
+
+def example_command(path: Path) -> str:
+    return f"apptainer exec {'--nv ' if host.gpu_present() else ''}{shlex.quote(str(path))} python train.py"

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import shlex
 import shutil
 import tarfile
 import tempfile
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from envbuilder import host
 from envbuilder.image import labels
 from envbuilder.sources.failures import disk_is_full
 from envbuilder.support import cache, process
@@ -20,6 +22,7 @@ from envbuilder.support.errors import EnvbuilderError, Refused, Unavailable
 from envbuilder.support.files import write_text
 from envbuilder.support.progress import Reporter
 
+SHARED_MEMORY = "8g"  # a limit, not a reservation. Docker's own 64 MB stops NCCL and data loaders.
 _ANSWER_SECONDS = 60
 _DENIED = re.compile(r"(?i)unauthorized|denied|no basic auth|authentication required|authorization failed")
 
@@ -191,3 +194,9 @@ def find(digest: str, stack_id: str) -> Image | None:
     if _ids_are_config_digests():
         return inspect(digest)
     return next((image for image in labelled(labels.STACK, stack_id) if config_digest(image) == digest), None)
+
+
+def example_command(reference: str) -> str:
+    gpus = "--gpus all --ulimit memlock=-1 " if host.gpu_present() else ""
+    here = '--user "$(id -u):$(id -g)" -v "$PWD:/work" -w /work'
+    return f"docker run --rm {gpus}--shm-size {SHARED_MEMORY} {here} {shlex.quote(reference)} python train.py"

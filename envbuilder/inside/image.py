@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +71,6 @@ def run_step(name: str, plan: dict[str, Any]) -> None:
             installer.compile_bytecode(sorted(added))
 
 
-if __name__ == "__main__":
+def main(step: str) -> None:
     os.umask(0o022)
-    if sys.argv[1] == "plan":
-        split_plans()
-    else:
-        run_step(sys.argv[1], json.loads((HERE / "plan.json").read_bytes()))
+    split_plans() if step == "plan" else run_step(step, json.loads((HERE / "plan.json").read_bytes()))

@@ -1,15 +1,14 @@
 """The installer. It runs a plan, which envbuilder/install/plan.py describes, on a host, in an image or offline.
 
-    python THIS_FOLDER install PLAN.json PREFIX --tools DIR [--files DIR] [--built DIR]
+    python THIS_FOLDER install PLAN.json PREFIX TOOLS FILES BUILT
 
---tools has bin/uv and the rattler package. --files has what need not be fetched: NAME/FILENAME for a wheel or an
-sdist, and NAME/source/ for an unpacked project. --built has NAME/*.whl for each source package that is already
-built, and gets those that are not. Mirrors are the ENVBUILDER_* variables; conda's may be a file: address.
+TOOLS has bin/uv and the rattler package. FILES has what need not be fetched: NAME/FILENAME for a wheel or an sdist,
+and NAME/source/ for an unpacked project. BUILT has NAME/*.whl for each source package that is already built, and
+gets those that are not. Mirrors are the ENVBUILDER_* variables; conda's may be a file: address.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 import json
@@ -326,11 +325,6 @@ def alone(prefix: Path, tools: Path, files: Path, built: Path) -> Iterator[Insta
             sys.exit(f"Failed while {failed.task.doing}: {failed.output}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("plan", "prefix", "--tools", "--files", "--built"):
-        default = {"default": name[2:]} if name.startswith("--") else {}
-        parser.add_argument(name, type=lambda text: Path(text).absolute(), **default)  # type: ignore[arg-type]
-    asked = parser.parse_args()
-    with alone(asked.prefix, asked.tools, asked.files, asked.built) as installer:
-        installer.install(json.loads(asked.plan.read_bytes()))
+def main(plan: str, *folders: str) -> None:
+    with alone(*(Path(folder).absolute() for folder in folders)) as installer:
+        installer.install(json.loads(Path(plan).read_bytes()))

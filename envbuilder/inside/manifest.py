@@ -116,10 +116,6 @@ def read(prefix: Path) -> tuple[str | None, Files]:
         return None, {}
 
 
-def recorded_digest(prefix: Path) -> str | None:
-    return read(prefix)[0]
-
-
 def wheel_records(prefix: Path) -> Iterator[tuple[str, str, str]]:
     """(distribution, file, SHA-256) as each wheel's RECORD has them. conda's own distributions are left out."""
     for site in {path.resolve() for path in prefix.glob("lib/python*/site-packages")}:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envbuilder.certificate.model import Certificate
-from envbuilder.image import apptainer, engine, usage
+from envbuilder.image import apptainer, engine
 from envbuilder.publish.connection import connect
 from envbuilder.publish.reference import Repository
 from envbuilder.publish.registry import Registry
@@ -53,5 +53,5 @@ def pull(
         )
     else:
         engine.pull(reference, reporter)
-    command = usage.apptainer_line(sif) if sif else usage.docker_line(reference)
+    command = apptainer.example_command(sif) if sif else engine.example_command(reference)
     return Pulled(reference, candidate.certificate, bool(cosign), command)

@@ -18,13 +18,13 @@ from tests.support import tiny as stack
 from tests.support.tiny import SITE
 
 
-def install_alone(tiny, lock, *options, env):
+def install_alone(tiny, lock, env):
     """As an image build and a pack do: no envbuilder, and no cache."""
     (tiny.root / "plan.json").write_text(json.dumps(install_plan(read_lock(lock), lock.read_text())))
     (tiny.root / "tools/bin").mkdir(parents=True)
     (tiny.root / "tools/bin/uv").symlink_to(find_uv_bin())
     (tiny.root / "tools/rattler").symlink_to(rattler_folder() / "rattler")
-    command = [sys.executable, "-S", INSIDE, "install", "plan.json", "alone", *options]
+    command = [sys.executable, "-S", INSIDE, "install", "plan.json", "alone", "tools", "files", "built"]
     done = subprocess.run(command, cwd=tiny.root, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return tiny.root / "alone"

@@ -107,13 +107,17 @@ def _describe_ops(builders: dict[str, Any], out: Path) -> dict[str, Any]:
     }
 
 
-def main(job: dict[str, Any], source: Path, out: Path, work: Path) -> None:
+def main(entry: str, source: str, out: str) -> None:
+    job, work = (
+        json.loads(Path(entry).read_bytes()),
+        Path(tempfile.mkdtemp()),
+    )  # TMPDIR is the installer's scratch space
     settings = Settings(**job["ops"], jobs=job["jobs"])
     set_variables(job)
     # Or a host with no GPU builds CPU stand-ins under the same names.
     os.environ.update(DS_ACCELERATOR="cuda", DS_BUILD_OPS="0")
     os.chdir(source)
-    sys.path.insert(0, str(source))
+    sys.path.insert(0, source)
     builders = {}
     if settings.names:
         events.emit(progress="trying the headers and nvcc")
@@ -127,14 +131,8 @@ def main(job: dict[str, Any], source: Path, out: Path, work: Path) -> None:
         else:
             names = {builder.absolute_name(): name for name, builder in builders.items()}
             _take_over(Build(settings, work, names))
-    sys.argv = ["setup.py", "--quiet", "bdist_wheel", "--dist-dir", str(out)]
-    runpy.run_path(str(source / "setup.py"), run_name="__main__")
-    (out / layout.OPS_NAME).write_text(
-        json.dumps(_describe_ops(builders, out), indent=2, sort_keys=True) + "\n"
+    sys.argv = ["setup.py", "--quiet", "bdist_wheel", "--dist-dir", out]
+    runpy.run_path(f"{source}/setup.py", run_name="__main__")
+    Path(out, layout.OPS_NAME).write_text(
+        json.dumps(_describe_ops(builders, Path(out)), indent=2, sort_keys=True) + "\n"
     )
-
-
-if __name__ == "__main__":
-    entry, sdist, destination = map(Path, sys.argv[1:])
-    with tempfile.TemporaryDirectory() as scratch:
-        main(json.loads(entry.read_bytes()), sdist, destination, Path(scratch))

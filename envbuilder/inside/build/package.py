@@ -55,7 +55,3 @@ def main(job: str, source: str, out: str) -> int:
         return subprocess.call(
             [sys.executable, "-m", "pip", "--isolated", "wheel", *options, "-w", out, source]
         )
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

@@ -56,7 +56,7 @@ def lock(context: Context) -> Details:
     from .. import layout, manifest
 
     locked, prefix = context.lock or {}, Path(sys.prefix)
-    recorded = manifest.recorded_digest(prefix)
+    recorded = manifest.read(prefix)[0]
     require(
         recorded == locked["digest"],
         f"the environment differs from its lock: it was installed from {recorded or 'no known lock'}",

@@ -34,7 +34,7 @@ def accelerate(context: Context) -> Details:
     config, result = context.work / "accelerate.json", context.work / "result.json"
     config.write_text(json.dumps(settings))
     (context.work / "context.json").write_text(json.dumps([context.device, context.world_size]))
-    program = [str(Path(__file__).with_name("start.py")), str(context.work), "accelerated"]
+    program = [str(Path(__file__).parents[1] / "__main__.py"), "checks.accelerated", str(context.work)]
     try:
         run([sys.executable, "-m", "accelerate.commands.launch", "--config_file", config, *program])
     except Failure as failure:
