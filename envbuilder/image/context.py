@@ -16,6 +16,7 @@ from typing import Any
 
 from envbuilder import host
 from envbuilder.image.render import FOLDER, rendered
+from envbuilder.inside.arch import PLATFORM
 from envbuilder.inside.layout import OPS_NAME
 from envbuilder.install.environment import HostInstaller
 from envbuilder.install.wheel_cache import get_or_build
@@ -29,7 +30,7 @@ from envbuilder.support.files import write_text
 
 _PYTHON = b'#!/bin/sh\nexec /run/tools/env/bin/python "$@"\n'
 _UNUSED = re.compile(r"/(__pycache__|env/(include|share|conda-meta))$|\.a$")
-_NOT_FOR_RUNNING = ("pip", "tk", "ld_impl_linux-64", "tzdata")
+_NOT_FOR_RUNNING = ("pip", "tk", f"ld_impl_{PLATFORM}", "tzdata")
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from envbuilder.lock.model import CondaPackage
 from envbuilder.lock.pins import require_listed
-from envbuilder.matrix.stack import Specs, Stack
+from envbuilder.matrix.stack import Specs
 from envbuilder.sources.mirrors import Sources, public
 from envbuilder.sources.rattler_tool import call_rattler
+from envbuilder.support.stack import Stack
 
 
 def solve_conda(

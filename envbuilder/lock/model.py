@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from envbuilder.matrix.stack import Extras, Stack
+from envbuilder.matrix.stack import Extras
 from envbuilder.support.record import Record
+from envbuilder.support.stack import Stack
 
 DIGEST_SCHEME = "v1"
 NATIVE = "native"

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from envbuilder.lock.model import NATIVE, RECIPE_VERSION, STOCK_RECIPE, OpSettings
 from envbuilder.matrix.packages import read_facts
-from envbuilder.matrix.stack import Stack
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.record import Record
+from envbuilder.support.stack import Stack
 
 ALL = "all"
 STOCK = "stock"  # among the names of ops, it asks for DeepSpeed's own build of them

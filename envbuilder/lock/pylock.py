@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
+from envbuilder.inside.arch import MACHINE
 from envbuilder.lock.model import PythonPackage
 from envbuilder.sources.download import download
 from envbuilder.sources.mirrors import public
@@ -23,11 +24,11 @@ def _tags(python: str, glibc: str) -> list[tags.Tag]:
     version = tuple(map(int, python.split(".")[:2]))
     interpreter = "cp{}{}".format(*version)
     platforms = [
-        f"{name}_x86_64"
+        f"{name}_{MACHINE}"
         for minor in range(int(glibc.split(".")[1]), 4, -1)
         for name in (f"manylinux_2_{minor}", _LEGACY_PLATFORMS.get(minor))
         if name
-    ] + ["linux_x86_64"]
+    ] + [f"linux_{MACHINE}"]
     return [
         *tags.cpython_tags(version, [interpreter], platforms),
         *tags.compatible_tags(version, interpreter, platforms),

@@ -10,11 +10,12 @@ from envbuilder.lock.model import CondaPackage, Lock, OpSettings
 from envbuilder.lock.pins import Pins
 from envbuilder.lock.wheels import WheelSolve
 from envbuilder.matrix.packages import load_layers
-from envbuilder.matrix.stack import Extras, Specs, Stack
+from envbuilder.matrix.stack import Extras, Specs
 from envbuilder.sources.mirrors import Sources
 from envbuilder.sources.uv_tool import Resolver
 from envbuilder.support.errors import Refused
 from envbuilder.support.progress import Reporter
+from envbuilder.support.stack import Stack
 
 
 def _distributions(packages: Sequence[CondaPackage]) -> dict[str, str]:

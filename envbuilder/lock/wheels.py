@@ -20,7 +20,7 @@ from envbuilder.lock.model import PythonPackage
 from envbuilder.lock.pins import require_listed
 from envbuilder.lock.pylock import package_of
 from envbuilder.matrix.packages import load_layers, load_package
-from envbuilder.matrix.stack import Extras, Specs, Stack
+from envbuilder.matrix.stack import Extras, Specs
 from envbuilder.matrix.versions import build_tag
 from envbuilder.sources.download import download
 from envbuilder.sources.failures import failure
@@ -28,6 +28,7 @@ from envbuilder.sources.uv_tool import PylockTable, Resolver
 from envbuilder.support import process
 from envbuilder.support.errors import EnvbuilderError, Refused
 from envbuilder.support.progress import Reporter
+from envbuilder.support.stack import Stack
 
 _UNBUILDABLE = re.compile(r"Failed to (?:download and )?build `([\w.-]+)(?:==([^`]+)| @ (?!git\+)([^`]+))`")
 _FIXED = ("torch", "triton", "deepspeed", "bitsandbytes")

@@ -8,9 +8,9 @@ from envbuilder.matrix.data import Row, StacksFile, Tables
 from envbuilder.matrix.gpus import ascending
 from envbuilder.matrix.request import accepts, label
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Facts, Rules
-from envbuilder.matrix.stack import Stack
 from envbuilder.matrix.versions import build_tag, from_build_tag, key, minor
 from envbuilder.support.errors import BadInput
+from envbuilder.support.stack import Stack
 
 SUFFIXES = {"deepspeed": "ds", "triton": "triton", "bitsandbytes": "bnb"}
 _ID = re.compile(

@@ -7,15 +7,16 @@ from pathlib import Path
 from envbuilder.certificate import evidence
 from envbuilder.matrix import data
 from envbuilder.matrix.catalog import SUFFIXES, Catalog, facts_of
-from envbuilder.matrix.gpus import GpuNames, ascending, serves
+from envbuilder.matrix.gpus import GpuNames, ascending
 from envbuilder.matrix.request import accepts, label, parse_driver, requested
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Problem, Rules, holds
 from envbuilder.matrix.search import Machine, Search, clashes
-from envbuilder.matrix.stack import Gpu, Hardware, Request, Specs, Stack
+from envbuilder.matrix.stack import Request, Specs
 from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Verdict, fits_a_command, make_command
 from envbuilder.matrix.versions import is_spans, within
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.paths import matrices_dir
+from envbuilder.support.stack import Gpu, Hardware, Stack, serves
 
 _SPEC_KINDS = ("conda", "wheels", "constraints", "preferences")
 

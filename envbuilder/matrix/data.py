@@ -5,11 +5,11 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
-from envbuilder.matrix.stack import TorchSource
 from envbuilder.matrix.versions import VERSION
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import read_toml
 from envbuilder.support.record import Record, first_problem
+from envbuilder.support.stack import TorchSource
 
 Version = Annotated[str, Field(pattern=VERSION)]
 Minor = Annotated[str, Field(pattern=r"^\d+\.\d+$")]

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from envbuilder.matrix.versions import key
 from envbuilder.support.errors import BadInput
 from envbuilder.support.stack import Gpu
-from envbuilder.support.stack import serves as serves
 
 _CAPABILITY = re.compile(r"(?:sm|compute)?[_ -]?(\d\d?)\.?(\d)[af]?(?:\+ptx)?")
 _VENDOR = re.compile(r"\b(?:nvidia|geforce|tesla|generation)\b")

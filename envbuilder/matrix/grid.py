@@ -1,8 +1,8 @@
 """The matrix as a Markdown table, for the README."""
 
 from envbuilder.matrix.core import Matrix
-from envbuilder.matrix.stack import Stack
 from envbuilder.matrix.versions import build_tag, key
+from envbuilder.support.stack import Stack
 
 
 def _table(lines: list[list[str]]) -> str:

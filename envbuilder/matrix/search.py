@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from envbuilder.matrix.catalog import SUFFIXES, Base, Catalog, base_of, distance, facts_of
-from envbuilder.matrix.gpus import ascending, serves
+from envbuilder.matrix.gpus import ascending
 from envbuilder.matrix.request import accepts, overlap, specified
 from envbuilder.matrix.rules import Facts, Problem, Rules
-from envbuilder.matrix.stack import Extras, Stack
+from envbuilder.matrix.stack import Extras
 from envbuilder.matrix.versions import key
+from envbuilder.support.stack import Stack, serves
 
 # What it costs to give up each part of a request. A site that chose a source may have no other.
 _COSTS = {

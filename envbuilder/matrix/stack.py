@@ -1,10 +1,7 @@
-"""What a user asks for, and the whole stack that answers it."""
+"""What a user asks for, and what the solvers are then asked for."""
 
 from envbuilder.support.record import Record
-from envbuilder.support.stack import Gpu as Gpu
-from envbuilder.support.stack import Hardware as Hardware
-from envbuilder.support.stack import Stack as Stack
-from envbuilder.support.stack import TorchSource as TorchSource
+from envbuilder.support.stack import TorchSource
 
 
 class Extras(Record):

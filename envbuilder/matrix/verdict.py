@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 from envbuilder.matrix.request import specified
 from envbuilder.matrix.rules import Problem
-from envbuilder.matrix.stack import Extras, Request, Stack
+from envbuilder.matrix.stack import Extras, Request
 from envbuilder.matrix.versions import build_tag
 from envbuilder.support.errors import Refused
 from envbuilder.support.record import Record
+from envbuilder.support.stack import Stack
 
 _MOST_EXTRAS_IN_A_COMMAND = 8
 

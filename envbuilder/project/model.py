@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from envbuilder.inside.arch import MACHINE
 from envbuilder.matrix.catalog import Catalog
 from envbuilder.matrix.request import FIELDS, accepts, label, split_build
 from envbuilder.matrix.stack import Extras, Request
@@ -31,7 +32,7 @@ _LINUX = {
     "os_name": "posix",
     "sys_platform": "linux",
     "platform_system": "Linux",
-    "platform_machine": "x86_64",
+    "platform_machine": MACHINE,
     "implementation_name": "cpython",
     "platform_python_implementation": "CPython",
 }

@@ -12,13 +12,14 @@ from envbuilder.matrix.core import Matrix
 from envbuilder.matrix.request import FIELDS, accepts, requested
 from envbuilder.matrix.rules import Problem
 from envbuilder.matrix.search import Search
-from envbuilder.matrix.stack import Hardware, Request, Stack, TorchSource
+from envbuilder.matrix.stack import Request
 from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Refusal
 from envbuilder.project import requirements_txt
 from envbuilder.project.model import Project
 from envbuilder.project.reading import read_project
 from envbuilder.project.yaml_file import read_yaml
 from envbuilder.support.errors import BadInput, Refused
+from envbuilder.support.stack import Hardware, Stack, TorchSource
 
 AXES = (*FIELDS, "gpu", "driver", "torch_source", "extras")
 MOST_COMBINATIONS = 10_000

@@ -10,6 +10,7 @@ from typing import Any
 
 from uv import find_uv_bin
 
+from envbuilder.inside.arch import MACHINE
 from envbuilder.inside.install import uv_variables
 from envbuilder.sources.failures import failure
 from envbuilder.sources.mirrors import Sources
@@ -93,7 +94,7 @@ class Resolver:
                 "--no-header",
             ]
             command += ["--python", sys.executable, "--python-version", self.python, "--python-platform"]
-            command += [f"x86_64-manylinux_{self.glibc.replace('.', '_')}", *options]
+            command += [f"{MACHINE}-manylinux_{self.glibc.replace('.', '_')}", *options]
             finished = run_uv(
                 command, self.sources, self.log, variables=self.variables, config=scratch / "uv.toml"
             )

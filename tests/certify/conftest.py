@@ -9,8 +9,8 @@ import pytest
 from envbuilder import host
 from envbuilder.certificate.evidence import read_certificate
 from envbuilder.certify import suite, targets
-from envbuilder.matrix.stack import Gpu, Hardware
 from envbuilder.support.progress import Reporter
+from envbuilder.support.stack import Gpu, Hardware
 
 
 @pytest.fixture(scope="session")

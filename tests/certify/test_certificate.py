@@ -16,8 +16,9 @@ from envbuilder.certify import plan
 from envbuilder.certify.checks import CHECKS, package_checks
 from envbuilder.certify.suite import CHECKS_DIR
 from envbuilder.lock.model import Lock, OpSettings
-from envbuilder.matrix.stack import Extras, Gpu, Hardware
+from envbuilder.matrix.stack import Extras
 from envbuilder.support.errors import BadInput
+from envbuilder.support.stack import Gpu, Hardware
 
 H100, T4 = Gpu(name="NVIDIA H100", capability="9.0"), Gpu(name="Tesla T4", capability="7.5")
 GPU_CHECKS = """gpu pinned-memory fused-adam fused-adam-jit triton-kernel torch-compile bitsandbytes-nf4
