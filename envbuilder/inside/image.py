@@ -24,7 +24,7 @@ def split_plans() -> None:
     lock = (HERE.parent / layout.LOCK_NAME).read_text("utf-8-sig")
     for script in INSIDE.glob("*.py"):  # some are installed, so without the stamp
         script.write_text(
-            script.read_text("utf-8-sig").partition("\n# Written by envbuilder")[0] + "\n", "utf-8"
+            script.read_text("utf-8-sig").partition("\n# Written by envbuilder")[0].rstrip() + "\n", "utf-8"
         )
     for name, plan in plans.items():
         folder = Path("/plan", name)
