@@ -5,13 +5,13 @@ import json
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from envbuilder.cli.certify import Require, Required, Scripts
 from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.cli.stack_flags import StackFlags
+from envbuilder.cli.stack_flags import StackFlags, option, with_flags
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.progress import Reporter, printable
 
@@ -35,49 +35,34 @@ class System(str, Enum):
     gitlab = "gitlab"
 
 
-Patterns = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[PATTERN]...", help="Ids, parts of ids (torch2.4, py3.12) or globs. Default: all."
-    ),
-]
-MatrixFile = Annotated[Path | None, typer.Option("--matrix", metavar="FILE", help="A team's matrix file.")]
-Shard = Annotated[str | None, typer.Option(metavar="K/N", help="Only the Kth of N equal parts, from 1.")]
-Gpu = Annotated[
-    str | None,
-    typer.Option("--gpu", metavar="GPU", help="The GPU that will check them: only rows that can run on it."),
-]
-Driver = Annotated[str | None, typer.Option(metavar="VERSION", help="Only rows that this driver can run.")]
-Source = Annotated[str | None, typer.Option(metavar="pypi|pytorch", help="Only rows with torch from there.")]
+_SELECTORS = {
+    "patterns": Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PATTERN]...", help="Ids, parts of ids (torch2.4) or globs. Default: all."),
+    ],
+    "matrix_file": option("--matrix", "FILE", "A team's matrix file.", Path),
+    "shard": option("--shard", "K/N", "Only the Kth of N equal parts, from 1."),
+    "gpu": option("--gpu", "GPU", "The GPU that will check them: only rows that can run on it."),
+    "driver": option("--driver", "VERSION", "Only rows that this driver can run."),
+    "torch_source": option("--torch-source", "pypi|pytorch", "Only rows with torch from there."),
+}
 
 
-def _select(
-    patterns: list[str] | None,
-    matrix_file: Path | None,
-    shard: str | None,
-    gpu: str | None,
-    driver: str | None,
-    torch_source: str | None,
-) -> "Selection":
+def _select(patterns: list[str] | None, shard: str | None, gpu: str | None, **others: Any) -> "Selection":
     from envbuilder.sweep.rows import Selection
 
-    gpus = None if gpu is None else [gpu]
-    flags = StackFlags(matrix_file=matrix_file, gpus=gpus, driver=driver, torch_source=torch_source)
+    flags = StackFlags(gpus=None if gpu is None else [gpu], **others)
     if refused := flags.matrix().entries().refused:
         Reporter().say(
             f"note: the rules refuse {len(refused)} combination(s). `envbuilder list --matrix FILE` says why."
         )
-    return Selection(flags.matrix(), flags.filter(), patterns or (), matrix_file, shard)
+    return Selection(flags.matrix(), flags.filter(), patterns or (), flags.matrix_file, shard)
 
 
 @app.command("list")
+@with_flags("selection", _SELECTORS, _select)
 def list_rows(
-    patterns: Patterns = None,
-    matrix_file: MatrixFile = None,
-    shard: Shard = None,
-    gpu: Gpu = None,
-    driver: Driver = None,
-    torch_source: Source = None,
+    selection: "Selection",
     skip_done: Annotated[
         list[Path] | None,
         typer.Option(
@@ -97,7 +82,6 @@ def list_rows(
     """The rows to build, each with `make --id`."""
     from envbuilder.sweep.rows import refuse_too_many, table
 
-    selection = _select(patterns, matrix_file, shard, gpu, driver, torch_source)
     rows = selection.rows()
     if skip_done or passed:
         from envbuilder.ci import done
@@ -133,13 +117,9 @@ def _require(report: "Report", level: str, allowed: tuple[str, ...] = ()) -> Non
 
 
 @app.command()
+@with_flags("selection", _SELECTORS, _select)
 def run(
-    patterns: Patterns = None,
-    matrix_file: MatrixFile = None,
-    shard: Shard = None,
-    gpu: Gpu = None,
-    driver: Driver = None,
-    torch_source: Source = None,
+    selection: "Selection",
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets each row's folder, and the report.")] = Path(
         "sweep"
     ),
@@ -188,7 +168,6 @@ def run(
         raise BadInput("--partition, --time, --account, --sbatch, --batch and --no-wait go with --slurm.")
     if not slurm and gpus is not None and not (gpus.isdecimal() and int(gpus) > 0):
         raise BadInput(f"--gpus takes a number from 1, not {gpus!r}.", hint="--gpu names a kind of GPU.")
-    selection = _select(patterns, matrix_file, shard, gpu, driver, torch_source)
     rows, folder = selection.rows(), out.expanduser().resolve()
     pages.refuse_foreign(folder / "report")
     sweep = Sweep(
@@ -224,14 +203,10 @@ def _labels(text: str | None) -> list[str]:
 
 
 @app.command()
+@with_flags("selection", _SELECTORS, _select)
 def ci(
     system: Annotated[System, typer.Argument(case_sensitive=False)],
-    patterns: Patterns = None,
-    matrix_file: MatrixFile = None,
-    shard: Shard = None,
-    gpu: Gpu = None,
-    driver: Driver = None,
-    torch_source: Source = None,
+    selection: "Selection",
     source: Annotated[
         str | None,
         typer.Option(metavar="URL|PATH", help="Where pip finds envbuilder. Default: CI's ENVBUILDER_SOURCE."),
@@ -258,7 +233,6 @@ def ci(
     """Print a workflow that builds, certifies, publishes and reports every row."""
     from envbuilder.ci import workflows
 
-    selection = _select(patterns, matrix_file, shard, gpu, driver, torch_source)
     runners = _labels(cpu_runner), _labels(gpu_runner)
     workflow = workflows.Workflow(selection, source, require.value, *runners, push, schedule, scripts or ())
     text = workflows.generate(system.value, workflow, jobs=jobs)

@@ -2,68 +2,71 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 from envbuilder.workflow.options import SOURCE_VARIABLE
 from envbuilder.workflow.options import StackFlags as StackFlags
 
-T = TypeVar("T")
+Command = Callable[..., None]
 
 
-def _one(flag: str, metavar: str, text: str, kind: Any = str) -> Any:
+def option(flag: str, metavar: str, text: str, kind: Any = str) -> Any:
     return Annotated[kind | None, typer.Option(flag, metavar=metavar, help=text, show_default=False)]
 
 
 _OPTIONS = {
-    "torch": _one("--torch", "VERSION", "torch: 2.4, 2.4.1, 2.4.1+cu124 or '>=2.4'."),
-    "cuda": _one("--cuda", "VERSION", "The CUDA toolkit: 12.4, 12.4.1 or cu124."),
-    "python": _one("--python", "VERSION", "Python, as major.minor."),
-    "deepspeed": _one("--deepspeed", "VERSION", "DeepSpeed."),
-    "triton": _one("--triton", "VERSION", "triton."),
-    "bitsandbytes": _one("--bitsandbytes", "VERSION", "bitsandbytes."),
-    "gpus": _one(
+    "torch": option("--torch", "VERSION", "torch: 2.4, 2.4.1, 2.4.1+cu124 or '>=2.4'."),
+    "cuda": option("--cuda", "VERSION", "The CUDA toolkit: 12.4, 12.4.1 or cu124."),
+    "python": option("--python", "VERSION", "Python, as major.minor."),
+    "deepspeed": option("--deepspeed", "VERSION", "DeepSpeed."),
+    "triton": option("--triton", "VERSION", "triton."),
+    "bitsandbytes": option("--bitsandbytes", "VERSION", "bitsandbytes."),
+    "gpus": option(
         "--gpu",
         "GPU",
         "Build for these GPUs, not this machine's: h100, sm_90, 9.0. Repeat it, or use commas.",
         list[str],
     ),
-    "driver": _one("--driver", "VERSION", "The NVIDIA driver that it must run on."),
-    "packages": _one("--with", "SPEC", "A package to solve into the same lock. Repeatable.", list[str]),
+    "driver": option("--driver", "VERSION", "The NVIDIA driver that it must run on."),
+    "packages": option("--with", "SPEC", "A package to solve into the same lock. Repeatable.", list[str]),
     "files": Annotated[
         list[Path] | None,
         typer.Option(
             "-r", "--requirements", metavar="FILE", help="A requirements.txt or environment.yml. Repeatable."
         ),
     ],
-    "id": _one("--id", "ID", "Exactly this stack, as `list` or `check` names it."),
-    "torch_source": _one(
+    "id": option("--id", "ID", "Exactly this stack, as `list` or `check` names it."),
+    "torch_source": option(
         "--torch-source", "pypi|pytorch", f"Take torch from there only. [env: {SOURCE_VARIABLE}]"
     ),
-    "matrix_file": _one("--matrix", "FILE", "A team's matrix file, whose rows --id then names.", Path),
+    "matrix_file": option("--matrix", "FILE", "A team's matrix file, whose rows --id then names.", Path),
 }
 
 
-def with_stack_flags(command: Callable[..., T]) -> Callable[..., T]:
-    """Give a Typer command every stack flag, and pass them to it as `flags: StackFlags`."""
+def with_flags(
+    name: str, options: Mapping[str, Any], build: Callable[..., object]
+) -> Callable[[Command], Command]:
+    """Put these options in place of a command's parameter `name`, which gets what `build` makes of them."""
     keyword = inspect.Parameter.KEYWORD_ONLY
-    own = inspect.signature(command, eval_str=True).parameters.values()
-    parameters = [
-        *(
-            inspect.Parameter(f"stack_{name}", keyword, default=None, annotation=kind)
-            for name, kind in _OPTIONS.items()
-        ),
-        *(parameter.replace(kind=keyword) for parameter in own if parameter.name != "flags"),
-    ]
+    shared = [inspect.Parameter(key, keyword, default=None, annotation=kind) for key, kind in options.items()]
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> T:
-        flags = StackFlags(**{name: arguments.pop(f"stack_{name}", None) for name in _OPTIONS})
-        return command(flags=flags, **arguments)
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters.values()
+        parameters = [p for one in own for p in (shared if one.name == name else [one.replace(kind=keyword)])]
 
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            command(**{name: build(**{key: arguments.pop(key) for key in options})}, **arguments)
+
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
+
+
+with_stack_flags = with_flags("flags", _OPTIONS, StackFlags)

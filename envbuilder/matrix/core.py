@@ -246,10 +246,6 @@ def load_matrix() -> Matrix:
     return _load(matrices_dir())
 
 
-def parse_gpu(text: str) -> Gpu:
-    return load_matrix().parse_gpu(text)
-
-
 def satisfies(stack: Stack, request: Request) -> bool:
     """Whether an existing lock or image answers the versions, id, source and GPUs, extras aside."""
     if request.id is not None and request.id.strip().lower() != stack.id:

@@ -71,18 +71,8 @@ class StackFlags:
     def _asked(self, source: "TorchSource | None", *, resolve: bool = False) -> "Request":
         from envbuilder.matrix import Request
 
-        request = Request(
-            id=self.id,
-            torch=self.torch,
-            cuda=self.cuda,
-            python=self.python,
-            deepspeed=self.deepspeed,
-            triton=self.triton,
-            bitsandbytes=self.bitsandbytes,
-            torch_source=source,
-            gpus=tuple(self.gpus or ()),
-            driver=self.driver,
-        )
+        named = {name: getattr(self, name) for name in Request.model_fields if name != "extras"}
+        request = Request(**named | {"torch_source": source, "gpus": self.gpus or ()})
         if resolve and self.matrix_file:
             request = self.matrix().resolve(request)
         if self.packages or self.files:

@@ -1,6 +1,6 @@
 import pytest
 
-from envbuilder.matrix import Extras, Gpu, Hardware, Request, parse_gpu, satisfies, serves
+from envbuilder.matrix import Extras, Gpu, Hardware, Request, load_matrix, satisfies, serves
 from envbuilder.support.errors import BadInput, Refused
 
 NOWHERE = Hardware()
@@ -186,7 +186,7 @@ def test_an_id_and_a_flag_must_agree(matrix):
     ],
 )
 def test_gpu_names(capability, names):
-    assert {parse_gpu(name).capability for name in names} == {capability}
+    assert {load_matrix().parse_gpu(name).capability for name in names} == {capability}
 
 
 def test_an_existing_stack(matrix):
