@@ -14,7 +14,7 @@ from envbuilder.ci import announce
 from envbuilder.cli import cache, certify, diagnose, make, matrix, publish, run, stacks
 from envbuilder.cli.output import print_json
 from envbuilder.support.errors import BadInput, EnvbuilderError, Unavailable
-from envbuilder.support.progress import printable
+from envbuilder.support.progress import Reporter, printable
 
 INTERRUPTED = 130
 
@@ -28,6 +28,7 @@ app = typer.Typer(
 )
 app.command()(make.make)
 app.command()(make.lock)
+app.command()(make.diff)
 app.command()(stacks.check)
 app.command("list")(stacks.list_rows)
 app.command(context_settings=run.SETTINGS)(run.run)
@@ -68,7 +69,7 @@ def _report(error: EnvbuilderError) -> int:
     parts = {"error": error.message, "hint": error.hint, "log": error.log}
     shown = {label: printable(str(text)) for label, text in parts.items() if text}
     for label, text in shown.items():
-        print(f"{label}: {text}", file=sys.stderr)
+        Reporter().say(f"{label}: {text}")
     if "--json" in sys.argv[1:] and sys.argv[1] != "run":
         print_json({**shown, "exit_code": error.exit_code})
     return error.exit_code

@@ -1,8 +1,7 @@
-"""`envbuilder make` and `envbuilder lock`."""
+"""`envbuilder make`, `lock` and `diff`."""
 
-import os
-import shlex
 import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +11,7 @@ from envbuilder.cli.certify import Junit, Require, Scripts, conclude
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.stack_flags import with_stack_flags
 from envbuilder.support.errors import BadInput
-from envbuilder.support.progress import Reporter
+from envbuilder.support.progress import Reporter, typed
 from envbuilder.workflow.options import MakeOptions, StackFlags
 
 if TYPE_CHECKING:
@@ -36,12 +35,6 @@ Update = Annotated[bool, typer.Option("--update", help="Solve again, though DIR 
 NoPins = Annotated[
     bool, typer.Option("--no-pins", help="Solve as of the matrix's date, not to the files that were checked.")
 ]
-
-
-def _short(path: Path) -> str:
-    """As a user would type it from here."""
-    inside = path.is_relative_to(Path.cwd())
-    return shlex.quote(os.path.join(".", path.relative_to(Path.cwd())) if inside else str(path))
 
 
 def _print_lock(made: "Made") -> None:
@@ -76,8 +69,8 @@ def lock(
         _print_lock(made)
         return
     kept = " (as it was; --update solves again)" if made.unchanged else ""
-    print_text(f"Lock:    {_short(made.folder.lock_file)}{kept}\nDigest:  {made.lock.digest}")
-    print_text(f"Install: envbuilder make --out {_short(made.folder.path)}")
+    print_text(f"Lock:    {typed(made.folder.lock_file)}{kept}\nDigest:  {made.lock.digest}")
+    print_text(f"Install: envbuilder make --out {typed(made.folder.path)}")
 
 
 def _print_result(made: "Made") -> None:
@@ -86,22 +79,22 @@ def _print_result(made: "Made") -> None:
     folder = made.folder
     if not made.certificate:
         image = f"docker://{made.image} --out " if made.image else ""
-        print_text(f"Built, and not checked. To check it: envbuilder certify {image}{_short(folder.path)}")
+        print_text(f"Built, and not checked. To check it: envbuilder certify {image}{typed(folder.path)}")
         return
     if made.unchanged:
         print_text(f"Nothing has changed since the checks of {made.certificate.date}.")
     print_text((views.verdict if made.unchanged else views.table)(made.certificate))
     if made.certificate.level == "failed":
         return
-    print_text(f"\nCertificate: {_short(folder.certificate_file)}")
+    print_text(f"\nCertificate: {typed(folder.certificate_file)}")
     if made.image:
         from envbuilder.image.engine import example_command
 
         print_text(f"Image:       {made.image}\nRun:         {example_command(made.image)}")
-        print_text(f"Publish:     envbuilder push {_short(folder.path)} REPO")
+        print_text(f"Publish:     envbuilder push {typed(folder.path)} REPO")
     else:
-        print_text(f"Activate:    . {_short(folder.path / 'activate')}")
-        print_text(f"Or run:      envbuilder run {_short(folder.path)} -- python train.py")
+        print_text(f"Activate:    . {typed(folder.path / 'activate')}")
+        print_text(f"Or run:      envbuilder run {typed(folder.path)} -- python train.py")
 
 
 @with_stack_flags
@@ -156,3 +149,19 @@ def make(
         reporter.say("The previous environment is still the one in use.")
     if certificate:
         conclude(certificate, logs, require.value if require else None, junit)
+
+
+def diff(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="A lock, or a folder that has one.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="Another.")],
+    as_json: Json = False,
+) -> None:
+    """Say which packages were added, removed and moved between two locks."""
+    from envbuilder.lock.diff import difference
+    from envbuilder.lock.file import LOCK_NAME, read_lock
+
+    found = difference(*(read_lock(path / LOCK_NAME if path.is_dir() else path) for path in (old, new)))
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+    else:
+        print_text(textwrap.dedent(str(found)) or "The locks give the same environment.")

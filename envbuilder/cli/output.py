@@ -1,11 +1,12 @@
 """A command's answer, on stdout."""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
 
-from envbuilder.support.progress import printable
+from envbuilder.support.progress import shown
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 
@@ -15,4 +16,4 @@ def print_json(document: object) -> None:
 
 
 def print_text(text: str) -> None:
-    print(printable(text))
+    print(shown(text, sys.stdout))

@@ -1,5 +1,6 @@
 """`envbuilder run`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +10,18 @@ SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
 def run(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder made by `envbuilder make`.")],
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The command to run.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[DIR] -- COMMAND...",
+            help="DIR is a project or a made folder. Default: the one that you are in.",
+        ),
+    ],
 ) -> None:
     """Run a command in the activated environment. Its exit code is the command's own."""
     from envbuilder.workflow import run as workflow
 
-    workflow.run(folder, command[1:] if command[0] == "--" else command)
+    if sys.argv[2] == "--" or not ("--" in words[1:2] or Path(words[0]).is_dir()):  # Typer drops a first --
+        workflow.run(None, words)
+    else:
+        workflow.run(Path(words[0]), words[2:] if "--" in words[1:2] else words[1:])

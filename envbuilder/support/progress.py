@@ -1,17 +1,24 @@
 """Tell the user what is happening, on stderr: a live line on a terminal, plain lines elsewhere."""
 
+import os
 import re
+import shlex
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TextIO
 
 from envbuilder.support import ci_log
 from envbuilder.support.redact import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LABEL = re.compile(r" *(?:- |[\w.]+(?: \w+)?:? {2,}|\w+: |(?:done|failed|stopped) +)?")
+_COMMAND = re.compile(r"(?:^ *|: +)(?:envbuilder|docker|apptainer) [a-z]+ (?!.*(?:[a-z]\.$|`))")
+_COLUMNS = 80
 _PLAIN_INTERVAL = 30.0
 _LIVE_INTERVAL = 0.25
 
@@ -19,6 +26,50 @@ _LIVE_INTERVAL = 0.25
 def printable(text: str) -> str:
     """Text that is safe to show: no credential, and nothing that a terminal would act on."""
     return _CONTROL.sub("", redact(text))
+
+
+def _filled(start: str, pieces: Sequence[str], width: int, indent: int, end: str = "") -> str:
+    lines = [start + pieces[0]]
+    for piece in pieces[1:]:
+        if len(lines[-1]) + 1 + len(piece) + len(end) > width:
+            lines.append(" " * min(indent, max(0, width - len(piece) - len(end))) + piece)
+        else:
+            lines[-1] += f" {piece}"
+    return f"{end}\n".join(lines)
+
+
+def listed(start: str, items: Sequence[str]) -> str:
+    """Items with commas, on as many lines as it takes to keep each one whole."""
+    return _filled(start, [*(f"{item}," for item in items[:-1]), items[-1]], _COLUMNS, len(start))
+
+
+def wrapped(text: str, width: int) -> str:
+    """Lines are broken between words, and a command so that it can still be pasted."""
+
+    def wrap(line: str) -> str:
+        if len(line) <= width:
+            return line
+        start = label[0] if (label := _LABEL.match(line)) else ""
+        if _COMMAND.search(line):
+            words = re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", line[len(start) :])
+            return _filled(start, words, width, len(start) + 2, " \\")
+        return _filled(start, line[len(start) :].split() or [""], width, len(start))
+
+    return "\n".join(map(wrap, text.split("\n")))
+
+
+def shown(text: str, stream: TextIO) -> str:
+    """Printable, and on a terminal fitted to its width."""
+    width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
+    return wrapped(printable(text), width) if width else printable(text)
+
+
+def typed(path: Path) -> str:
+    """As a user would type it from here."""
+    here = Path.cwd()
+    if path == here or not path.is_relative_to(here):
+        return "." if path == here else shlex.quote(str(path))
+    return shlex.quote(f"./{path.relative_to(here)}")
 
 
 @dataclass(eq=False)
@@ -47,7 +98,7 @@ class Reporter:
     def say(self, text: str) -> None:
         with self._guard:
             self._unfold()
-            self._write(("\r\x1b[K" if self._live else "") + printable(text) + "\n")
+            self._write(("\r\x1b[K" if self._live else "") + shown(text, sys.stderr) + "\n")
 
     def _say_working(self, text: str) -> None:
         """In CI these lines fold away. Folds cannot overlap, so steps that do share one."""

@@ -104,9 +104,9 @@ def locate(text: str) -> tuple[targets.Target, Folder | None]:
         if not (folder.env / "bin").is_dir():
             from envbuilder.certify.containers import made_image
 
-            if found := made_image(path):
+            if found := made_image(folder.path):
                 return found, folder
-            raise BadInput(f"{path} has a lock and no environment.", hint="Run `envbuilder make` first.")
+            raise BadInput(f"{path} has a lock and no environment.", hint=f"Run: {folder.make_command}")
         return _made(folder.env, folder.lock_file), folder
     if (own_lock := path / layout.LOCK).is_file():
         return _made(path, own_lock), None

@@ -1,10 +1,13 @@
-"""The --out folder. Only files that envbuilder wrote are ever replaced.
+"""Where a lock and its environment are: an --out folder, or a project.
 
-Each environment is installed at its final path, under .envbuilder/, and `env` is a link to the current one. So
+Only files that envbuilder wrote are ever replaced. A project gets the lock, and all else is in its .envbuilder/.
+
+Each environment is installed at its final path, in the store, and `env` is a link to the current one. So
 the previous one keeps working until the next is complete, whatever happens to the make.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -15,9 +18,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envbuilder.inside.layout import LOCK_NAME
+from envbuilder.support import git
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import write_text
-from envbuilder.support.progress import Reporter
+from envbuilder.support.paths import cache_dir
+from envbuilder.support.progress import Reporter, typed
 
 if TYPE_CHECKING:  # `run` starts from here, and must not wait for these
     from envbuilder.certificate.model import Certificate
@@ -25,8 +30,12 @@ if TYPE_CHECKING:  # `run` starts from here, and must not wait for these
 
 ACTIVATE = "activate"
 CERTIFICATE = "certificate.json"
+OWN = ".envbuilder"
+STORE_VARIABLE = "ENVBUILDER_ENVS_DIR"
+_IN_PROJECT = "project"  # an empty file that marks a project's .envbuilder/
 _STAMP = "# Written by envbuilder, which never replaces it once edited. Checksum: "
 _OTHER_OUT = "Move it away, or choose another --out."
+_NOT_FOR_GIT = f"env {ACTIVATE} {CERTIFICATE} logs/ saved-*/ Dockerfile .dockerignore image-recipe/".split()
 
 
 def _checksum(text: str) -> str:
@@ -46,23 +55,74 @@ def _is_untouched(path: Path) -> bool:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+    def __init__(self, path: Path, *, project: bool = False) -> None:
+        """Without `project`, it is one if it was made as one."""
+        root = Path(os.path.realpath(os.path.expanduser(path)))
+        self.root = root.parent if root.name == OWN and (root / _IN_PROJECT).exists() else root
+        self._own = self.root / OWN
+        self.is_project = project or os.path.exists(self._own / _IN_PROJECT)
+        self.lock_file = self.root / LOCK_NAME
+        self.path = self._own if self.is_project else self.root  # holds all that a user sees but the lock
         self.env = self.path / "env"
-        self.lock_file = self.path / LOCK_NAME
         self.certificate_file = self.path / CERTIFICATE
-        self._own = self.path / ".envbuilder"
+        self.inputs_file = self._own / "inputs.json"
         self._current = self._own / "current"
-        self.work = self._own / "work"
         self.logs = self.path / "logs"
         self.run_logs = self.logs / time.strftime(f"%Y%m%d-%H%M%S-{os.getpid()}")
-        self.next_prefix = self._own / f"env-{os.urandom(3).hex()}"
+        self._next = f"env-{os.urandom(3).hex()}"
+
+    @classmethod
+    def above(cls, start: Path) -> "Folder | None":
+        """The nearest one that holds `start`."""
+        found = (path for path in (start, *start.parents) if os.path.isfile(path / LOCK_NAME))
+        return next(map(cls, found), None)
+
+    @property
+    def make_command(self) -> str:
+        return f"envbuilder make {'' if self.is_project else '--out '}{typed(self.root)}"
+
+    @property
+    def _store_name(self) -> str:
+        """Its own among other folders' stores."""
+        name = re.sub(r"[^\w.-]+", "-", self.root.name, flags=re.ASCII)[:32].strip("-.") or "env"
+        return f"{name}-{hashlib.sha256(os.fsencode(self.root)).hexdigest()[:12]}"
+
+    @functools.cached_property
+    def store(self) -> Path:
+        """Where new environments go. Once it is elsewhere, it stays there without the variable."""
+        from envbuilder.install.preflight import check_prefix
+
+        if chosen := os.environ.get(STORE_VARIABLE):
+            return Path(os.path.realpath(os.path.expanduser(chosen)), self._store_name)
+        if self.prefix and self.prefix.parent.name == self._store_name:
+            return self.prefix.parent
+        for store in self._default_stores() if self.is_project else ():
+            with contextlib.suppress(BadInput):
+                check_prefix(store / self._next)
+                return store
+        return self._own
+
+    def _default_stores(self) -> Iterator[Path]:
+        """The compilers cannot work under every path that a project can have."""
+        yield self._own
+        import platformdirs
+
+        for place in (platformdirs.user_data_path("envbuilder"), cache_dir()):
+            yield Path(os.path.realpath(place), "envs", self._store_name)
+
+    @property
+    def next_prefix(self) -> Path:
+        return self.store / self._next
+
+    @property
+    def work(self) -> Path:
+        return self.store / "work"
 
     def read_lock(self) -> "Lock | None":
         from envbuilder.lock.file import read_lock
 
-        if os.path.lexists(self.path) and not self.path.is_dir():
-            raise BadInput(f"{self.path} is a file, not a folder.", hint="Choose another --out.")
+        if os.path.lexists(self.root) and not self.root.is_dir():
+            raise BadInput(f"{self.root} is a file, not a folder.", hint="Choose another --out.")
         return read_lock(self.lock_file) if os.path.lexists(self.lock_file) else None
 
     def lock_bytes(self) -> bytes | None:
@@ -71,10 +131,18 @@ class Folder:
     @property
     def prefix(self) -> Path | None:
         """The current environment."""
-        return self._current.resolve() if self._current.is_dir() else None
+        if not self._current.is_dir():
+            return None
+        prefix = self._current.resolve()
+        # A copy of a folder still links to the original's store.
+        return (
+            prefix if prefix.parent == self._own.resolve() or prefix.parent.name == self._store_name else None
+        )
 
     def _env_is_ours(self) -> bool:
-        return self.env.is_symlink() and Path(os.readlink(self.env)).parent == Path(self._own.name)
+        return self.env.is_symlink() and Path(os.readlink(self.env)).parent == self._own.relative_to(
+            self.path
+        )
 
     def refuse_foreign(self, generated: Iterable[str], *, environment: bool) -> None:
         paths = [self.path / name for name in generated]
@@ -103,21 +171,37 @@ class Folder:
         try:
             guard.acquire(timeout=0)
         except Timeout:
-            with reporter.step(f"Wait for another envbuilder to finish with {self.path}"):
+            with reporter.step(f"Wait for another envbuilder to finish with {self.root}"):
                 guard.acquire()
+        stores = {self._own, self.store, *([self.prefix.parent] if self.prefix else [])}
         try:
-            self._tidy()
-            if not (self._own / ".gitignore").exists():
-                write_text(self._own / ".gitignore", "*\n")
+            self._hide_from_git()
+            self._tidy(stores)
             yield
         finally:
-            self._tidy()
+            self._tidy(stores)
             guard.release()
 
-    def _tidy(self) -> None:
-        current = self.prefix.name if self.prefix else None
-        for path in self._own.iterdir():
-            if path == self.work or (re.fullmatch(r"env-[0-9a-f]{6}", path.name) and path.name != current):
+    def _hide_from_git(self) -> None:
+        """All but the lock. A .gitignore that is the user's, or may become so, is left alone."""
+        _write_if_new(self._own / ".gitignore", "*\n")
+        ignore = self.root / ".gitignore"
+        if self.is_project:
+            if not (self._own / _IN_PROJECT).exists():
+                if self._current.is_symlink():  # it was an --out folder until now
+                    Folder(self.root).withdraw_certificate()
+                (self._own / _IN_PROJECT).touch()
+        elif _is_untouched(ignore) or not (os.path.lexists(ignore) or (self.root / ".git").exists()):
+            _write_if_new(ignore, _stamped("".join(f"/{name}\n" for name in (ignore.name, *_NOT_FOR_GIT))))
+        else:
+            git.exclude(self.root, _NOT_FOR_GIT)
+
+    def _tidy(self, stores: Iterable[Path]) -> None:
+        current = self.prefix
+        for path in [path for store in stores for path in store.glob("*")]:
+            if path.name == "work" or (
+                re.fullmatch(r"env-[0-9a-f]{6}", path.name) and path.resolve() != current
+            ):
                 shutil.rmtree(path, ignore_errors=True)
 
     def write_generated(self, generated: Mapping[str, str]) -> None:
@@ -168,7 +252,7 @@ class Folder:
         if prefix != self.prefix:
             link = self._own / "next"
             link.unlink(missing_ok=True)
-            link.symlink_to(prefix.name)
+            link.symlink_to(prefix.name if prefix.parent == self._own else prefix)
             link.replace(self._current)
         if not self.env.is_symlink():
             self.env.symlink_to(self._current.relative_to(self.path))
@@ -177,7 +261,8 @@ class Folder:
         if self.env.is_symlink():
             self.env.unlink(missing_ok=True)
         (self.path / ACTIVATE).unlink(missing_ok=True)
-        shutil.rmtree(self._own, ignore_errors=True)
+        for store in {self.store, self._own}:
+            shutil.rmtree(store, ignore_errors=True)
 
 
 def _head(path: Path) -> bytes:

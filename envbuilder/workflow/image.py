@@ -15,7 +15,7 @@ from envbuilder.support import cache
 from envbuilder.support.errors import BadInput, Unavailable
 from envbuilder.support.progress import Reporter
 from envbuilder.workflow.locking import obtain, plan_lock, refuse_unfit
-from envbuilder.workflow.make import Made, valid_certificate
+from envbuilder.workflow.make import Made, valid_certificate, write_lock
 from envbuilder.workflow.options import MakeOptions
 
 
@@ -49,8 +49,8 @@ def make_image(options: MakeOptions, reporter: Reporter) -> Made:
     with folder.exclusive(reporter), cache.in_use():
         locked = obtain(plan, reporter)
         lock = locked.lock
-        folder.write_lock(lock, locked.text)
-        folder.write_generated(render.rendered(lock, name))
+        write_lock(folder, locked, name)
+        folder.store.mkdir(parents=True, exist_ok=True)
         found = build.already_built(lock, name, os_image)
         job = HostInstaller(lock, Path(IMAGE_PREFIX), folder.work, folder.run_logs, reporter)
         image = found or build.build(job, locked.text, name, os_image)

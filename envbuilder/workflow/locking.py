@@ -24,6 +24,9 @@ from envbuilder.workflow.options import MakeOptions
 class Locked:
     lock: Lock
     text: str
+    fresh: bool = False  # it was solved just now
+    previous: Lock | None = None  # the lock whose versions that solve kept
+    files: tuple[Path, ...] = ()  # the project's files that were read for it
 
 
 @dataclass(frozen=True)
@@ -181,4 +184,4 @@ def obtain(plan: LockPlan, reporter: Reporter) -> Locked:
     finally:
         loader.join()
     text = format_lock(lock)
-    return Locked(parse_lock(text), text)  # what is installed now is what the file will give later
+    return Locked(parse_lock(text), text, fresh=True)  # what is installed is what the file will give later

@@ -15,6 +15,7 @@ from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
 from envbuilder.support.templates import render
+from envbuilder.workflow import inputs
 from envbuilder.workflow.folder import ACTIVATE, Folder
 from envbuilder.workflow.locking import Locked, LockPlan, obtain, plan_lock, refuse_unfit
 from envbuilder.workflow.options import MakeOptions
@@ -35,7 +36,7 @@ def lock(options: MakeOptions, reporter: Reporter) -> Made:
     plan.folder.refuse_foreign(rendered_names(), environment=False)
     with plan.folder.exclusive(reporter), cache.in_use():
         locked = obtain(plan, reporter)
-        _write_lock(plan.folder, locked)
+        write_lock(plan.folder, locked)
     return Made(plan.folder, locked.lock, unchanged=plan.locked is not None)
 
 
@@ -64,7 +65,7 @@ def _reusable(folder: Folder, locked: Locked, reporter: Reporter) -> Path | None
     """The current environment, if it is exactly what this lock makes."""
     if not folder.prefix:
         folder.withdraw_certificate()
-        _write_lock(folder, locked)  # so that a rerun after a failure solves nothing
+        write_lock(folder, locked)  # so that a rerun after a failure solves nothing
         return None
     found = drift.inspect(folder.prefix, locked.lock)
     if found.problems:
@@ -92,7 +93,8 @@ def _install(plan: LockPlan, locked: Locked, reporter: Reporter) -> Path:
     from envbuilder.install.environment import install
 
     folder, prefix = plan.folder, plan.folder.next_prefix
-    preflight.check_disk(locked.lock, folder.path)
+    folder.store.mkdir(parents=True, exist_ok=True)
+    preflight.check_disk(locked.lock, folder.store)
     install(locked.lock, locked.text, prefix, folder.work, folder.run_logs, reporter)
     return prefix
 
@@ -127,17 +129,22 @@ def _replace(
     return Made(folder, locked.lock, certificate)
 
 
-def _write_lock(folder: Folder, locked: Locked) -> None:
+def write_lock(folder: Folder, locked: Locked, base: str | None = None) -> None:
     folder.write_lock(locked.lock, locked.text)
-    folder.write_generated(rendered(locked.lock, base_of(folder.path)))
+    copy = {folder.lock_file.name: locked.text} if folder.is_project else {}  # for `docker build .envbuilder`
+    folder.write_generated({**rendered(locked.lock, base or base_of(folder.path)), **copy})
 
 
 def _switch(folder: Folder, locked: Locked, prefix: Path) -> None:
     hook = folder.env / f"lib/python{locked.lock.stack.python}/site-packages/{MODULE}.py"
     places = {"activate": folder.path / ACTIVATE, "python": folder.env / "bin/python", "hook": hook}
-    _write_lock(folder, locked)
-    folder.write_generated({ACTIVATE: render("activate.sh.j2", stack_id=locked.lock.stack.id, **places)})
+    facts = {"stack_id": locked.lock.stack.id, "digest": locked.lock.digest.partition(":")[2]}
+    write_lock(folder, locked)
+    folder.write_generated(
+        {ACTIVATE: render("activate.sh.j2", lock_file=folder.lock_file, **facts, **places)}
+    )
     folder.switch_to(prefix)
+    inputs.record(folder, locked.lock, locked.files)
 
 
 def _readable_certificate(folder: Folder) -> Certificate | None:
