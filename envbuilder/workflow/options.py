@@ -72,7 +72,7 @@ class StackFlags:
         from envbuilder.matrix import Request
 
         named = {name: getattr(self, name) for name in Request.model_fields if name != "extras"}
-        request = Request(**named | {"torch_source": source, "gpus": self.gpus or ()})
+        request = Request.model_validate(named | {"torch_source": source, "gpus": self.gpus or ()})
         if resolve and self.matrix_file:
             request = self.matrix().resolve(request)
         if self.packages or self.files:
