@@ -20,6 +20,11 @@ from envbuilder.support.record import first_problem
 from envbuilder.support.stack import Stack, serves
 
 UNTESTED = "untested"
+STAND_IN = "Stand-in"  # how the names of the tests' make-believe GPUs begin
+
+
+def is_rehearsal(certificate: Certificate) -> bool:
+    return any(gpu.name.startswith(STAND_IN) for gpu in (*certificate.tested_gpus, *certificate.host.gpus))
 
 
 def shortfalls(certificate: Certificate) -> list[str]:
@@ -43,6 +48,7 @@ def shortfalls(certificate: Certificate) -> list[str]:
         "the host has a GPU, and torch ran on none": gpu and not capabilities,
         "a GPU is named, and the host has none": bool(capabilities) and not gpu,
         "training covered too few ranks": certificate.world_size < (len(capabilities) or 2),
+        "the GPU is a stand-in, so this was a rehearsal": is_rehearsal(certificate),
         "no GPU target is named": not certificate.targets,
         "the environment has no lock digest": subject.kind == "environment" and not locked,
         "an interpreter cannot have a lock digest": subject.kind == "interpreter" and locked,
@@ -160,6 +166,8 @@ def is_about(certificate: Certificate, stack: Stack | None = None) -> bool:
     """Whether it is a full run on a lock: with `stack`, of these very packages, compiled for these GPUs."""
     built = certificate.stack
     if not built or certificate.scope != "full" or certificate.subject.kind == "interpreter":
+        return False
+    if is_rehearsal(certificate):
         return False
     return stack is None or (
         built.model_copy(update={"gpus": stack.gpus, "id": stack.id}) == stack

@@ -1,16 +1,16 @@
 """What each level demands.
 
 A check set is frozen once released, because stored certificates are graded against it. To demand more, add
-a set and raise CHECK_SET.
+a set and raise CHECK_SET. So each is spelled out here, and none follows the files in matrices/packages/.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Level = Literal["certified", "compiled", "failed", "none"]
 
-CHECK_SET = 1
+CHECK_SET = 2
 EARNED: tuple[Level, ...] = ("compiled", "certified")  # ascending
 
 
@@ -19,56 +19,70 @@ class CheckSet:
     everywhere: tuple[str, ...]
     on_gpu: tuple[str, ...]
     with_lock: tuple[str, ...]
-    with_bf16: tuple[str, ...]  # on the CPU, and on GPUs that have it natively
-    with_accelerate: tuple[str, ...]
+    least_capability: Mapping[str, float]  # a check is not asked of older GPUs
+    by_package: Mapping[str, tuple[str, ...]]  # where the package is installed
+    on_gpu_by_package: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def names(self) -> set[str]:
+        groups = (*self.by_package.values(), *self.on_gpu_by_package.values())
+        return set().union(self.everywhere, self.on_gpu, self.with_lock, *groups)
 
 
-CHECK_SETS = {
-    1: CheckSet(
-        everywhere=(
-            "packages",
-            "imports",
-            "torch-build",
-            "toolchain",
-            "nvcc-version",
-            "libraries",
-            "matmul",
-            "conv2d",
-            "attention",
-            "torch-code",
-            "op-code",
-            "nvcc-kernel",
-            "op-load",
-            "cpu-adam",
-            "async-io",
-            "triton-cubin",
-            "bitsandbytes-library",
-            "zero1",
-            "zero2",
-            "zero3",
-            "zero2-offload",
-            "checkpoint",
-            "collectives",
-            "ddp",
-        ),
-        on_gpu=(
-            "gpu",
-            "pinned-memory",
-            "fused-adam",
-            "fused-adam-jit",
-            "triton-kernel",
-            "torch-compile",
-            "bitsandbytes-nf4",
-            "bitsandbytes-int8",
-            "bitsandbytes-adamw8bit",
-            "zero2-fp16",
-            "zero2-adamw8bit",
-        ),
-        with_lock=("lock",),
-        with_bf16=("zero2-bf16",),
-        with_accelerate=("accelerate",),
-    )
-}
+_FIRST = CheckSet(
+    everywhere=(
+        "packages",
+        "imports",
+        "torch-build",
+        "toolchain",
+        "nvcc-version",
+        "libraries",
+        "matmul",
+        "conv2d",
+        "attention",
+        "torch-code",
+        "op-code",
+        "nvcc-kernel",
+        "op-load",
+        "cpu-adam",
+        "async-io",
+        "triton-cubin",
+        "bitsandbytes-library",
+        "zero1",
+        "zero2",
+        "zero3",
+        "zero2-bf16",
+        "zero2-offload",
+        "checkpoint",
+        "collectives",
+        "ddp",
+    ),
+    on_gpu=(
+        "gpu",
+        "pinned-memory",
+        "fused-adam",
+        "fused-adam-jit",
+        "triton-kernel",
+        "torch-compile",
+        "bitsandbytes-nf4",
+        "bitsandbytes-int8",
+        "bitsandbytes-adamw8bit",
+        "zero2-fp16",
+        "zero2-adamw8bit",
+    ),
+    with_lock=("lock",),
+    least_capability={"zero2-bf16": 8.0},
+    by_package={"accelerate": ("accelerate",)},
+)
+# The same names are also stricter here: training is held to a reference that shows a gradient's scale.
+_SECOND = replace(
+    _FIRST,
+    on_gpu=(*_FIRST.on_gpu, "cusolver", "nvrtc"),
+    least_capability={"zero2-bf16": 8.0, "torch-compile": 7.0, "triton-kernel": 7.0},
+    by_package={"accelerate": ("accelerate",)},
+    on_gpu_by_package={},
+)
+CHECK_SETS = {1: _FIRST, 2: _SECOND}
 
 
 def mandatory(
@@ -76,11 +90,8 @@ def mandatory(
 ) -> set[str]:
     """The checks that must pass, given the GPUs that were used and the packages that are installed."""
     chosen = CHECK_SETS[check_set]
-    bf16 = all(int(capability.split(".")[0]) >= 8 for capability in capabilities)
-    return {
-        *chosen.everywhere,
-        *(chosen.on_gpu if gpu else ()),
-        *(chosen.with_lock if locked else ()),
-        *(chosen.with_bf16 if bf16 else ()),
-        *(chosen.with_accelerate if "accelerate" in packages else ()),
-    }
+    groups = [chosen.everywhere, chosen.on_gpu if gpu else (), chosen.with_lock if locked else ()]
+    for table in (chosen.by_package, chosen.on_gpu_by_package if gpu else {}):
+        groups += [names for package, names in table.items() if package in packages]
+    oldest = min(map(float, capabilities), default=float("inf"))
+    return {name for names in groups for name in names if oldest >= chosen.least_capability.get(name, 0)}

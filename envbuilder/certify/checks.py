@@ -19,12 +19,11 @@ class CheckSpec:
     distributed: bool = False
     seconds: float = 300
     finalize: bool = False  # also shut the interpreter down in full, where clashing libraries crash
-    bf16: bool = False  # left out on a GPU with no native bf16
     package: str | None = None  # left out unless this is installed
 
 
-def _zero(name: str, *, bf16: bool = False, **arguments: object) -> CheckSpec:
-    return CheckSpec(name, "training.zero", "deepspeed", arguments, distributed=True, bf16=bf16)
+def _zero(name: str, **arguments: object) -> CheckSpec:
+    return CheckSpec(name, "training.zero", "deepspeed", arguments, distributed=True)
 
 
 CHECKS = (
@@ -39,6 +38,8 @@ CHECKS = (
     CheckSpec("matmul", "device.matmul", "torch", quick=True),
     CheckSpec("conv2d", "device.conv2d", "torch", quick=True),
     CheckSpec("attention", "device.attention", "torch", quick=True),
+    CheckSpec("cusolver", "device.cusolver", "torch", quick=True),
+    CheckSpec("nvrtc", "device.nvrtc", "torch", quick=True),
     CheckSpec("pinned-memory", "device.pinned_memory", "torch", quick=True),
     CheckSpec("torch-code", "machine_code.torch_code", "torch", quick=True),
     CheckSpec("op-code", "machine_code.op_code", "python", quick=True),
@@ -59,7 +60,7 @@ CHECKS = (
     _zero("zero2", stage=2),
     _zero("zero3", stage=3),
     _zero("zero2-fp16", stage=2, precision="fp16"),
-    _zero("zero2-bf16", stage=2, precision="bf16", bf16=True),
+    _zero("zero2-bf16", stage=2, precision="bf16"),
     _zero("zero2-offload", stage=2, offload=True),
     _zero("zero2-adamw8bit", stage=2, eight_bit=True),
     CheckSpec("checkpoint", "training.checkpoint", "deepspeed", distributed=True),

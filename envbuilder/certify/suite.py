@@ -12,7 +12,7 @@ from typing import Any
 
 from envbuilder import __version__, host
 from envbuilder.certificate.evidence import grade
-from envbuilder.certificate.levels import CHECK_SET
+from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS
 from envbuilder.certificate.model import SCHEMA, Certificate, Check, Machine
 from envbuilder.certify import plan
 from envbuilder.certify.checks import CheckSpec
@@ -122,6 +122,8 @@ def _drive(
     document = {
         "device": "cuda" if machine.gpu_present else "cpu",
         "slots": max(1, min(host.cores(), host.memory_bytes() // _MEMORY_PER_CHECK)),
+        "memory": host.memory_bytes(),
+        "least_capability": CHECK_SETS[CHECK_SET].least_capability,
         "import_seconds": import_seconds,
         "lock": lock_facts,
         "specs": [dataclasses.asdict(spec) for spec in specs],

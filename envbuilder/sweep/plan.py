@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuilder.certificate.evidence import is_current, meets
+from envbuilder.certificate.evidence import is_about, is_current, meets
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.install.preflight import check_prefix
@@ -129,8 +129,10 @@ def _gpu_slug(certificate: Certificate) -> str:
 
 def _record(folder: RowFolder, matrices: Path, reporter: Reporter) -> bool:
     certificate = folder.certificate() if folder.status().state == "checked" else None
-    if not certificate:
-        reporter.say(f"note: {folder.id} has no certificate, so {matrices} keeps what it had for it")
+    if not (certificate and is_about(certificate)):
+        reporter.say(
+            f"note: {folder.id} has no certificate that counts, so {matrices} keeps what it had for it"
+        )
         return False
     lock = read_lock(folder.lock_file)
     pins, path = format_pins(lock), pins_path(lock.stack.id, matrices)

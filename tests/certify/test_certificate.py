@@ -59,7 +59,7 @@ def test_the_shipped_schema_is_the_models_and_accepts_a_real_certificate(stored_
 
 def test_every_mandatory_check_has_a_function_and_a_line_in_the_manual():
     manual = (CHECKS_DIR.parents[2] / "docs" / "certification.md").read_text()
-    mandatory = [name for group in vars(CHECK_SETS[CHECK_SET]).values() for name in group]
+    mandatory = CHECK_SETS[CHECK_SET].names
     assert sorted(spec.name for spec in [*CHECKS, *package_checks()]) == sorted(mandatory)
     for spec in [*CHECKS, *package_checks()]:
         module, function = spec.function.split(".")
@@ -184,8 +184,9 @@ def test_is_current(stored, no_gpu, write, monkeypatch):
     ops = OpSettings(names=("cpu_adam",), cpu="x86-64-v3")
     lock = Lock(stack=stored.stack, extras=Extras(), ops=ops, conda=(), python=())
     here, script = Hardware(glibc="2.36"), write("mine.py", "pass")
-    certificate = changed(stored, lock_digest=lock.digest, host=host.describe(here))
+    certificate = changed(stored, check_set=CHECK_SET, lock_digest=lock.digest, host=host.describe(here))
     assert is_current(certificate, lock, here)
+    assert not is_current(changed(certificate, check_set=1), lock, here)
     assert not is_current(changed(certificate, level="failed"), lock, here)
     assert not is_current(certificate, changed(lock, ops=changed(ops, cpu="native")), here)
     assert not is_current(certificate, lock, changed(here, gpus=(H100,)))

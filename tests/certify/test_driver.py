@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -203,25 +201,3 @@ def test_an_interpreter_is_left_as_it_was(check_python, write, tmp_path, monkeyp
     write("site/torch/__init__.py", "open(__file__ + '.imported', 'w').close()")
     check_python(only=["matmul"])
     assert sorted(os.listdir(tmp_path / "site/torch")) == ["__init__.py", "__init__.py.imported"]
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize(("count", "major", "world_size", "bf16"), [(1, 9, 1, True), (4, 7, 2, False)])
-def test_ranks_and_bf16_follow_what_the_driver_shows(
-    run_checks, shown_gpu, write, monkeypatch, tmp_path, count, major, world_size, bf16
-):
-    driver = f"""
-        int cuInit(int flags) {{ return 0; }}
-        int cuDeviceGetCount(int* n) {{ *n = {count}; return 0; }}
-        int cuDeviceGet(int* device, int n) {{ *device = n; return 0; }}
-        int cuDeviceTotalMem_v2(unsigned long* n, int device) {{ *n = 16ul << 30; return 0; }}
-        int cuDeviceGetAttribute(int* n, int which, int device) {{ *n = which == 75 ? {major} : 0; return 0; }}
-    """
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", write("driver.c", driver), "-o", tmp_path / "libcuda.so.1"], check=True
-    )
-    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{sys.base_prefix}/lib")
-    source = "def look(c): return {'world_size': c.world_size, 'gpus': c.capabilities, 'device': c.device}"
-    details = run_checks(source, "look", distributed=True)["look"].details
-    assert details == {"world_size": world_size, "gpus": [f"{major}.0"] * count, "device": "cuda"}
-    assert bool(run_checks(source, "look", bf16=True)) == bf16

@@ -119,6 +119,25 @@ def attention(context: Context) -> Details:
     return _match(context, "attention", fused, [(2, 2, 128, 64)] * 3, plain)
 
 
+def cusolver(context: Context) -> Details:
+    here = start(context)
+    torch.manual_seed(0)
+    half = torch.randn(64, 64)
+    square = half @ half.T + 64 * torch.eye(64)  # well conditioned, so fp32's rounding is not magnified
+    errors = {
+        name: compare(f"cuSOLVER's {name}", function(square.to(here)), function(square.double()), 1e-4)
+        for name, function in (("cholesky", torch.linalg.cholesky), ("eigenvalues", torch.linalg.eigvalsh))
+    }
+    return {"errors": errors}
+
+
+def nvrtc(context: Context) -> Details:
+    """torch ships no machine code for i0e: it compiles it at the first use, and its cache is empty."""
+    values = torch.linspace(-20, 20, 1001)
+    actual, expected = torch.special.i0e(values.to(start(context))), torch.special.i0e(values.double())
+    return {"errors": {"fp32": compare("a kernel from NVRTC", actual, expected, _TOLERANCES["fp32"])}}
+
+
 def pinned_memory(context: Context) -> Details:
     device = start(context)
     sent = torch.arange(1 << 22, dtype=torch.float32).pin_memory()

@@ -9,7 +9,6 @@ SCRATCH/<number>/outcome.json. An import is watched like a check, and its failur
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import gc
@@ -23,36 +22,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import environ, supervisor
+from . import environ, gpus, supervisor
 from .context import Context, Details
 
 _STAGES = ("python", "torch", "torch._dynamo", "deepspeed")
-_GPU_SLOTS = 4
-_GPU_BYTES_PER_CHECK = 3 << 30
-_COMPUTE_MODE, _MAJOR, _MINOR = 20, 75, 76  # CUdevice_attribute
-
-
-def _survey_gpus() -> Details:
-    """Ask the driver, in a child: a process that has started CUDA cannot fork one that uses it."""
-    cuda = ctypes.CDLL("libcuda.so.1")
-
-    def ask(function: Any, kind: Any, *arguments: int) -> int:
-        answer = kind()
-        if error := function(ctypes.byref(answer), *arguments):
-            raise OSError(f"CUDA error {error}")
-        return int(answer.value)
-
-    cuda.cuInit(0)
-    attribute = functools.partial(ask, cuda.cuDeviceGetAttribute, ctypes.c_int)
-    devices = [
-        ask(cuda.cuDeviceGet, ctypes.c_int, n) for n in range(ask(cuda.cuDeviceGetCount, ctypes.c_int))
-    ]
-    memory = min(ask(cuda.cuDeviceTotalMem_v2, ctypes.c_size_t, device) for device in devices)
-    exclusive = any(attribute(_COMPUTE_MODE, device) for device in devices)
-    return {
-        "capabilities": [f"{attribute(_MAJOR, device)}.{attribute(_MINOR, device)}" for device in devices],
-        "slots": 1 if exclusive else max(1, min(_GPU_SLOTS, memory // _GPU_BYTES_PER_CHECK)),
-    }
 
 
 def _preload(stage: str) -> Details:
@@ -77,22 +50,16 @@ class Driver:
         self.scratch = scratch
         self.plan = json.loads((scratch / "plan.json").read_bytes())
         self.report = os.dup(1)
-        self.take_slot, self.give_slot = os.pipe()
+        self.slots, self.distributed_slots = os.pipe(), os.pipe()  # each byte in one is a free slot
+        self.advice = ""  # for any failure that has none of its own
         self.context = Context(self.plan["device"], self.plan["lock"], (), 2, scratch)
         # On a GPU, any later import may start CUDA, so each check does those for itself.
         self.stages = _STAGES[:2] if self.context.on_gpu else _STAGES
 
     def run(self) -> None:
-        slots = self.plan["slots"]
-        if self.context.on_gpu:
-            folder = self._folder("survey")
-            pid = supervisor.fork(supervisor.attempt, folder, 0, _survey_gpus)
-            found = supervisor.watch(folder, [pid], self.plan["import_seconds"]).get("details", {})
-            capabilities = tuple(found.get("capabilities", ()))
-            world_size = 2 if len(capabilities) > 1 else 1
-            self.context = dataclasses.replace(self.context, capabilities=capabilities, world_size=world_size)
-            slots = min(slots, found.get("slots", 1))
-        os.write(self.give_slot, b"." * min(slots, len(self.plan["specs"])))
+        found, most = self._survey() if self.context.on_gpu else {}, len(self.plan["specs"])
+        os.write(self.slots[1], b"." * min(self.plan["slots"], found.get("slots", most)))
+        os.write(self.distributed_slots[1], b"." * min(most, found.get("distributed_slots", most)))
         specs = []
         for number, spec in enumerate(self.plan["specs"]):
             spec["folder"] = self._folder(str(number))
@@ -103,12 +70,29 @@ class Driver:
                 self._finish(spec, {"absent": True})
         self._stage(0, specs)
 
+    def _survey(self) -> Details:
+        folder = self._folder("survey")
+        pid = supervisor.fork(supervisor.attempt, folder, 0, lambda: gpus.survey(self.plan["memory"]))
+        found = supervisor.watch(folder, [pid], self.plan["import_seconds"]).get("details")
+        found = found or {"capabilities": (), "world_size": 1, "slots": 1}  # the checks will say why
+        self.context = dataclasses.replace(
+            self.context, capabilities=tuple(found["capabilities"]), world_size=found["world_size"]
+        )
+        if found.get("visible"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = found["visible"]
+        if found.get("free", gpus.GPU_BYTES) < gpus.GPU_BYTES:
+            self.advice = (
+                f"The GPU had {found['free'] >> 20} MiB free. If it is in use, try again when it is not."
+            )
+        return found
+
     def _folder(self, name: str) -> Path:
         (self.scratch / name).mkdir()
         return self.scratch / name
 
     def _applies(self, spec: Details) -> bool:
-        if spec["bf16"] and any(float(capability) < 8 for capability in self.context.capabilities[:2]):
+        tested = self.context.capabilities[: self.context.world_size]
+        if any(float(one) < self.plan["least_capability"].get(spec["name"], 0) for one in tested):
             return False
         return not spec["package"] or importlib.util.find_spec(spec["package"]) is not None
 
@@ -144,7 +128,9 @@ class Driver:
         supervisor.end_descendants()
 
     def _supervise(self, spec: Details) -> None:
-        os.read(self.take_slot, 1)
+        held = [self.distributed_slots, self.slots] if spec["distributed"] else [self.slots]
+        for take, _ in held:
+            os.read(take, 1)
         work = spec["folder"] / "work"
         try:
             supervisor.adopt_orphans()
@@ -157,9 +143,10 @@ class Driver:
             outcome = {"passed": False, "message": f"the check could not be started: {error}"}
         finally:
             supervisor.end_descendants()
-            os.write(self.give_slot, b".")
+            for _, give in held:
+                os.write(give, b".")
         shutil.rmtree(work, ignore_errors=True)
-        self._finish(spec, outcome)
+        self._finish(spec, {**outcome, "fix": outcome.get("fix") or self.advice})
 
     def _rank(self, spec: Details, work: Path, rank: int) -> None:
         def check() -> Any:
