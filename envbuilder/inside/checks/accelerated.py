@@ -20,7 +20,8 @@ def main(folder: str) -> None:
     context = Context(device, None, (), world_size, work, int(os.environ["RANK"]))
     if not context.on_gpu:
         os.environ["LOCAL_SIZE"] = str(world_size)
-        over_gloo.adapt()
+        training.join(context)
+        over_gloo.adapt_accelerate()
     accelerator = Accelerator()
     config = accelerator.state.deepspeed_plugin.deepspeed_config
     config.update(training.configuration(context, 2), train_batch_size=model.BATCH * world_size)

@@ -6,6 +6,7 @@ A check is a function of a Context that returns what it measured. It never uses 
 from __future__ import annotations
 
 import importlib.util
+import math
 import re
 import shlex
 import signal
@@ -107,3 +108,11 @@ def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> 
         status = f"{Path(words[0]).name} exited with status {child.returncode}"
         raise Failure(": ".join([status, *(errors[:1] or said[-1:])]))
     return output
+
+
+def learned(before: float, after: float) -> Details:
+    require(
+        math.isfinite(after) and after < 0.99 * before,
+        f"training gives wrong numbers: the loss did not fall ({before:.3f} to {after:.3f})",
+    )
+    return {"losses": [rounded(before), rounded(after)]}

@@ -59,3 +59,17 @@ def become_rank(rank: int, world_size: int) -> None:
     """LOCAL_SIZE also keeps DeepSpeed's CPU accelerator from asking numactl."""
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(world_size)))
+
+
+def offline(folder: Path) -> None:
+    """For Hugging Face's libraries, before their import: no network, no telemetry, and none of the user's files."""
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "DIFFUSERS_", "USE_")):
+            del os.environ[name]
+    switches = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY")
+    os.environ.update(dict.fromkeys(switches, "1"), HF_HOME=str(folder / "huggingface"))
+
+
+def one_gpu() -> None:
+    """Before CUDA starts. A Trainer with no launcher would spread its batch over every GPU that it sees."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

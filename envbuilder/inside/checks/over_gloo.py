@@ -6,6 +6,7 @@ Older gloo has no bf16, and no all-gather or reduce-scatter of one flat tensor. 
 from __future__ import annotations
 
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -55,3 +56,11 @@ def adapt() -> None:
     comm.TorchBackend.get_all_gather_function = lambda _: _all_gather
     comm.TorchBackend.get_reduce_scatter_function = lambda _: _reduce_scatter
     dist.all_reduce, dist.broadcast = _all_reduce, _broadcast
+
+
+def adapt_accelerate() -> None:
+    """With DeepSpeed, some releases take a GPU for granted, and others take its absence to mean one process."""
+    from accelerate import DistributedType, PartialState
+
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)

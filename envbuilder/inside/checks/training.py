@@ -14,7 +14,7 @@ from .context import Context, Details, compare, require
 _BUCKET = 20_000  # several to a step; the defaults would take gigabytes
 
 
-def _join(context: Context) -> None:
+def join(context: Context) -> None:
     ops.require_accelerator(context)
     if not context.on_gpu:
         over_gloo.adapt()
@@ -91,7 +91,7 @@ def _weights(engine: Any) -> dict[str, Any]:
 def zero(
     context: Context, stage: int, precision: str = "fp32", offload: bool = False, eight_bit: bool = False
 ) -> Details:
-    _join(context)
+    join(context)
     engine, details = _engine(context, configuration(context, stage, precision, offload), eight_bit=eight_bit)
     losses = _train(context, engine, range(model.STEPS))
     skipped = engine.skipped_steps
@@ -109,7 +109,7 @@ def zero(
 
 def checkpoint(context: Context) -> Details:
     """A model with other weights and a new optimizer must go on exactly as the one that was saved."""
-    _join(context)
+    join(context)
     folder, half = str(context.work / "checkpoint"), model.STEPS // 2
     engine, details = _engine(context, configuration(context, 2))
     before = _train(context, engine, range(half))
