@@ -79,7 +79,14 @@ _SECOND = replace(
     _FIRST,
     on_gpu=(*_FIRST.on_gpu, "cusolver", "nvrtc"),
     least_capability={"zero2-bf16": 8.0, "torch-compile": 7.0, "triton-kernel": 7.0},
-    by_package={"accelerate": ("accelerate",)},
+    by_package={
+        "accelerate": ("accelerate",),
+        "datasets": ("datasets",),
+        "diffusers": ("diffusers",),
+        "peft": ("peft",),
+        "transformers": ("transformers",),
+        "trl": ("trl",),
+    },
     on_gpu_by_package={},
 )
 CHECK_SETS = {1: _FIRST, 2: _SECOND}

@@ -29,7 +29,7 @@ def _zero(name: str, **arguments: object) -> CheckSpec:
 CHECKS = (
     CheckSpec("lock", "identity.lock", "python", quick=True, seconds=900),
     CheckSpec("packages", "identity.packages", "python", quick=True),
-    CheckSpec("imports", "identity.imports", "torch._dynamo", quick=True, finalize=True, seconds=600),
+    CheckSpec("imports", "extras.imports", "torch._dynamo", quick=True, finalize=True, seconds=600),
     CheckSpec("torch-build", "identity.torch_build", "torch", quick=True),
     CheckSpec("toolchain", "toolchain.found", "python", quick=True),
     CheckSpec("nvcc-version", "toolchain.nvcc_version", "deepspeed", quick=True),

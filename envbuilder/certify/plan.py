@@ -14,6 +14,7 @@ from envbuilder.certificate.evidence import script_digest
 from envbuilder.certificate.levels import CHECK_SET, mandatory
 from envbuilder.certify.checks import CHECKS, SCRIPT_SECONDS, CheckSpec, package_checks
 from envbuilder.lock.model import Lock
+from envbuilder.matrix.packages import load_packages
 from envbuilder.support.errors import BadInput
 
 
@@ -64,7 +65,14 @@ def choose(
             raise BadInput(f"The check {name} needs {'a made folder' if name == 'lock' else 'a GPU'}.")
     specs = [spec for spec in every if spec.name in (only or possible) and (spec.quick or not quick or only)]
     specs += _script_checks(scripts)
-    return [dataclasses.replace(spec, seconds=time_limit or spec.seconds) for spec in specs]
+    parts = {name: one.imports for name, one in load_packages().items() if one.imports is not None}
+    from_data: dict[str, dict[str, object]] = {"packages": {"checked": packages}, "imports": {"parts": parts}}
+    return [
+        dataclasses.replace(
+            spec, seconds=time_limit or spec.seconds, arguments=from_data.get(spec.name, spec.arguments)
+        )
+        for spec in specs
+    ]
 
 
 def lock_facts(lock: Lock) -> dict[str, object]:

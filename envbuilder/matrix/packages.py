@@ -62,6 +62,8 @@ class Package(Record):
     torch_index: bool = False  # built for one CUDA, so it comes from PyTorch's index when torch does
     fixed: bool = False  # the row names its version, so no extra moves it and an image holds it below them
     build: Build = Field(default_factory=Build)
+    # What the check `imports` loads besides the package itself. Left out: its lazy and compiled parts.
+    imports: tuple[str, ...] | None = None
     checks: tuple[Check, ...] = ()
 
 

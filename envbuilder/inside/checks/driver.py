@@ -13,7 +13,6 @@ import dataclasses
 import functools
 import gc
 import importlib
-import importlib.util
 import json
 import os
 import resource
@@ -22,7 +21,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import environ, gpus, supervisor
+from . import environ, gpus, identity, supervisor
 from .context import Context, Details
 
 _STAGES = ("python", "torch", "torch._dynamo", "deepspeed")
@@ -49,6 +48,7 @@ class Driver:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self.plan = json.loads((scratch / "plan.json").read_bytes())
+        self.installed = identity.installed_packages()
         self.report = os.dup(1)
         self.slots, self.distributed_slots = os.pipe(), os.pipe()  # each byte in one is a free slot
         self.advice = ""  # for any failure that has none of its own
@@ -94,7 +94,7 @@ class Driver:
         tested = self.context.capabilities[: self.context.world_size]
         if any(float(one) < self.plan["least_capability"].get(spec["name"], 0) for one in tested):
             return False
-        return not spec["package"] or importlib.util.find_spec(spec["package"]) is not None
+        return not spec["package"] or spec["package"] in self.installed
 
     def _finish(self, spec: Details, outcome: dict[str, Any]) -> None:
         supervisor.write_json(spec["folder"] / "outcome.json", outcome)

@@ -1,14 +1,13 @@
-"""The packages that are installed: are they the locked ones, and do they import?"""
+"""The packages that are installed: are they the locked ones?"""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
 import platform
 import re
 import sys
-import traceback
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,29 +17,18 @@ from .context import REMAKE, Context, Failure, require, some
 if TYPE_CHECKING:
     from .context import Details
 
-_STACK = ("torch", "deepspeed", "triton", "bitsandbytes", "numpy")
-_NOT_THE_PACKAGE = {
-    "test",
-    "tests",
-    "doc",
-    "docs",
-    "example",
-    "examples",
-    "benchmark",
-    "benchmarks",
-    "scripts",
-}
+STACK = ("torch", "deepspeed", "triton", "bitsandbytes", "numpy")
 
 
-def _normalised(name: str) -> str:
+def normalised(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def _installed() -> dict[str, str]:
+def installed_packages() -> dict[str, str]:
     """Where a package is on sys.path twice, the one that would be imported."""
     found = reversed(list(metadata.distributions()))
     records: list[Any] = [one.metadata for one in found]
-    return {_normalised(one["Name"]): one["Version"] for one in records if one and one.get("Name")}
+    return {normalised(one["Name"]): one["Version"] for one in records if one and one.get("Name")}
 
 
 def _differences(locked: dict[str, str], found: dict[str, str]) -> list[str]:
@@ -66,9 +54,9 @@ def lock(context: Context) -> Details:
     require(made_at.exists(), f"the environment was moved, and its scripts still point at {made_at}", REMAKE)
     records = [json.loads(path.read_bytes()) for path in (prefix / "conda-meta").glob("*.json")]
     conda = {record["name"]: record["version"] for record in records}
-    wheels = _installed()
+    wheels = installed_packages()
     from_conda = {  # pip and setuptools, say, which need not have their conda package's name
-        _normalised(found[1])
+        normalised(found[1])
         for record in records
         for file in record.get("files", ())
         if (found := re.search(r"site-packages/([^/-]+)[^/]*\.(dist|egg)-info", file))
@@ -87,57 +75,17 @@ def lock(context: Context) -> Details:
     return {"conda_packages": len(conda), "python_packages": len(locked["python"])}
 
 
-def packages(context: Context) -> Details:
-    installed = _installed()
+def packages(context: Context, checked: Sequence[str] = ()) -> Details:
+    """Also reports those of `checked` that are installed, which makes their checks mandatory."""
+    installed = installed_packages()
     installed.setdefault("triton", installed.get("pytorch-triton", ""))
-    missing = [name for name in _STACK if not installed.get(name)]
-    names = (*_STACK, "accelerate", *(context.lock["extras"] if context.lock else ()))
+    missing = [name for name in STACK if not installed.get(name)]
+    names = (*STACK, *checked, *(context.lock["extras"] if context.lock else ()))
     versions = {"python": platform.python_version(), **{n: installed[n] for n in names if installed.get(n)}}
     if missing:
         fix = REMAKE if context.lock else "Install what is missing, or use `envbuilder make`."
         raise Failure(f"not installed: {', '.join(missing)}", fix, {"versions": versions})
     return {"versions": versions}
-
-
-def _modules(name: str) -> list[str]:
-    """A distribution's outermost packages and modules: the one with its own name, if there is one."""
-    paths = [path.parts for path in metadata.files(name) or () if path.suffix in (".py", ".so")]
-    packages = {parts[:-1] for parts in paths if parts[-1] == "__init__.py"}
-    outermost = {parts for parts in packages if not any(parts[:n] in packages for n in range(len(parts)))}
-    outermost |= {(parts[0].split(".")[0],) for parts in paths if len(parts) == 1}
-    modules = sorted(
-        ".".join(parts)
-        for parts in outermost
-        if parts and all(part.isidentifier() for part in parts) and parts[0] not in _NOT_THE_PACKAGE
-    )
-    public = [module for module in modules if not module.startswith("_") and module != "setup"]
-    return [module for module in modules if _normalised(module) == name] or public
-
-
-def _import(context: Context, module: str) -> None:
-    try:
-        importlib.import_module(module)
-    except (ImportError, OSError) as error:
-        if context.on_gpu or "libcuda.so.1" not in str(error):
-            raise
-        from .toolchain import load_driver_stub
-
-        load_driver_stub()
-        importlib.import_module(module)
-
-
-def imports(context: Context) -> Details:
-    extras = context.lock["extras"] if context.lock else ()
-    modules = list(dict.fromkeys([*_STACK, *(module for name in extras for module in _modules(name))]))
-    problems = []
-    for module in modules:
-        try:
-            _import(context, module)
-        except Exception as error:
-            traceback.print_exc()
-            problems.append(f"import {module}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
-    require(not problems, some(problems))
-    return {"modules": modules}
 
 
 def torch_build(context: Context) -> Details:
