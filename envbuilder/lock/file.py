@@ -16,9 +16,11 @@ from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
 from envbuilder.support.record import first_problem
 
-FORMAT = "1"
+FORMATS = ("1", "2")  # a lock that has nothing but what 1 had is still written as 1
 FORMAT_KEY = "envbuilder.format"
 SIZE_LIMIT = 4 * MEBIBYTE
+_SETTINGS = ("stack", "ops", "extras")  # any other field of a Lock is written only if it is set
+_EXTRAS_OF_FORMAT_1 = {"wheels", "constraints", "conda", "indexes"}
 _NOTES = {"size", "group", "source", "subdirectory"}
 _HEADER = """\
 # Written by envbuilder. Do not edit it, and do not run `conda-lock lock` on it: that drops the wheels.
@@ -47,6 +49,19 @@ def _pip_entry(package: PythonPackage) -> dict[str, Any]:
     return entry
 
 
+def _settings(lock: Lock) -> dict[str, str]:
+    found = {key: getattr(lock, key).model_dump(mode="json", exclude={"platform"}) for key in _SETTINGS}
+    found["extras"] = {
+        key: value for key, value in found["extras"].items() if value or key in _EXTRAS_OF_FORMAT_1
+    }
+    found |= lock.model_dump(mode="json", exclude={*_SETTINGS, "conda", "python"}, exclude_defaults=True)
+    newer = len(found) > len(_SETTINGS) or len(found["extras"]) > len(_EXTRAS_OF_FORMAT_1)
+    texts = {
+        key: json.dumps(value, separators=(",", ":"), ensure_ascii=False) for key, value in found.items()
+    }
+    return {FORMAT_KEY: FORMATS[newer], **{f"envbuilder.{key}": text for key, text in texts.items()}}
+
+
 def format_lock(lock: Lock) -> str:
     """The text of the file, written and validated by conda-lock's own models."""
     from conda_lock.lockfile.v1.models import Lockfile
@@ -63,14 +78,7 @@ def format_lock(lock: Lock) -> str:
         "channels": [{"url": "conda-forge", "used_env_vars": []}],
         "platforms": [platform],
         "sources": [],
-        "custom_metadata": {
-            FORMAT_KEY: FORMAT,
-            **{
-                f"envbuilder.{key}": getattr(lock, key).model_dump_json(exclude={"platform"})
-                for key in ("stack", "ops", "extras")
-            },
-            **notes,
-        },
+        "custom_metadata": {**_settings(lock), **notes},
     }
     document = Lockfile.model_validate({"package": packages, "metadata": metadata}).dict_for_output()
     dumper = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
@@ -93,7 +101,8 @@ def _parse(document: dict[str, Any]) -> Lock:
         elif package.get("source") == "git":
             package["filename"] = f"{entry['name']}-{entry['version']}.git"
         layers[entry["manager"]].append(package)
-    settings = {key: json.loads(custom[f"envbuilder.{key}"]) for key in ("stack", "ops", "extras")}
+    keys = [key for key in Lock.model_fields if key in _SETTINGS or f"envbuilder.{key}" in custom]
+    settings = {key: json.loads(custom[f"envbuilder.{key}"]) for key in keys}
     settings["stack"]["platform"] = " ".join(document["metadata"]["platforms"])
     return Lock.model_validate({**settings, "conda": layers["conda"], "python": layers["pip"]})
 
@@ -126,9 +135,10 @@ def parse_lock(text: str, origin: object = "The lock") -> Lock:
         version = document["metadata"]["custom_metadata"][FORMAT_KEY]
     except (KeyError, TypeError):
         raise BadInput(f"{origin} is not a lock that envbuilder wrote.", hint=hint) from None
-    if version != FORMAT:
+    if version not in FORMATS:
         raise BadInput(
-            f"{origin} has format {version}; this envbuilder reads {FORMAT}.", hint="Upgrade envbuilder."
+            f"{origin} has format {version}; this envbuilder reads up to {FORMATS[-1]}.",
+            hint="Upgrade envbuilder.",
         )
     try:
         lock = _parse(document)

@@ -65,6 +65,8 @@ class Lock(Record):
     ops: OpSettings
     conda: tuple[CondaPackage, ...]
     python: tuple[PythonPackage, ...]
+    glibc: str = ""  # the oldest that its wheels run on, where that is newer than the matrix's
+    as_of: str = ""  # the day that unpinned extras were taken from, whether given or inferred
 
     @property
     def packages(self) -> tuple[CondaPackage | PythonPackage, ...]:

@@ -2,11 +2,12 @@
 
 from envbuilder.matrix.core import Matrix, load_matrix, satisfies
 from envbuilder.matrix.grid import markdown_grid
-from envbuilder.matrix.stack import Extras, Request
+from envbuilder.matrix.stack import Editable, Extras, Request
 from envbuilder.matrix.verdict import MatrixRow, Verdict, summary
 from envbuilder.support.stack import Gpu, Hardware, Stack, TorchSource, serves
 
 __all__ = [
+    "Editable",
     "Extras",
     "Gpu",
     "Hardware",

@@ -91,6 +91,12 @@ def parse_driver(text: str) -> str:
     return match[1]
 
 
+def exact(requirement: "Requirement") -> str | None:
+    """The one version that a requirement allows."""
+    pins = (part.version for part in requirement.specifier if part.operator in ("==", "==="))
+    return next((version for version in pins if not version.endswith("*")), None)
+
+
 @functools.cache
 def specified(extras: Extras) -> dict[str, list["Requirement"]]:
     """The user's requirements that limit a version, by package."""

@@ -3,13 +3,15 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
-from envbuilder.project.model import Project
+from envbuilder.project.facts import project_facts
+from envbuilder.project.model import LocalFolder, Project
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import read_text
 from envbuilder.support.redact import redact
@@ -43,6 +45,10 @@ _SWITCHES = (
     "-U",
 )
 _ARCHIVE = re.compile(r"(?i)\.(whl|tar\.gz|tgz|zip)$")
+# Where conda built a package, as `pip freeze` prints it in place of the version.
+_CONDA_BUILD = re.compile(
+    r"_\d{10,13}/(?:work|_build_env)\b|/(?:conda-bld|croot|feedstock_root|rattler-build)"
+)
 _URL = re.compile(r"(?i)[a-z][a-z0-9+.-]*://")
 
 
@@ -116,9 +122,9 @@ def read_line(
             included = folder / value.replace("\\", "/")
             read_file(project, included, constraint=constraint or option == "--constraint", parents=parents)
         elif option == "--editable":
-            _requirement(project, value, origin, folder, constraint)
+            _requirement(project, value, origin, folder, constraint, editable=True)
         elif option in ("--index-url", "--extra-index-url", "--find-links"):
-            _index(project, option, value, origin)
+            read_index(project, option, value, origin)
         else:
             project.notes.append(f"{origin}: {option} is left out.")
 
@@ -143,7 +149,8 @@ def _options(line: str, origin: str) -> Iterator[tuple[str, str]]:
         yield option, value
 
 
-def _index(project: Project, option: str, url: str, origin: str) -> None:
+def read_index(project: Project, option: str, url: str, origin: str) -> None:
+    refuse_credentials(url, origin)
     url = url.rstrip("/")
     mirror = os.environ.get("ENVBUILDER_PYTORCH_INDEX", "").rstrip("/")
     end = re.search(r"/(?:(nightly|test)/)?(cu\d+|cpu|xpu|rocm[\d.]+|whl)(?:/torch\w*(?:\.html)?)?$", url)
@@ -177,29 +184,61 @@ def _named(url: str) -> str:
     return f"{name} @ {url.partition('#')[0]}" + (f"#{kept}" if kept else "")
 
 
-def _requirement(project: Project, text: str, origin: str, folder: Path, constraint: bool) -> None:
+def parse(text: str, origin: str) -> Requirement:
+    try:
+        requirement = Requirement(text.strip())
+        urlsplit(requirement.url or "")
+    except (InvalidRequirement, ValueError, RecursionError):
+        conda_like = re.match(r"[\w.-]+ ?=[^=]", text)
+        hint = "pip pins with ==, and conda's specs belong in an environment.yml." if conda_like else None
+        raise BadInput(f"{origin}: {text[:100]!r} is not a requirement.", hint=hint) from None
+    return requirement
+
+
+def add(
+    project: Project, requirement: Requirement, origin: str, folder: Path, *, constraint: bool = False
+) -> None:
+    """A requirement that may name a local file or folder."""
+    name, address = canonicalize_name(requirement.name), urlsplit(requirement.url or "")
+    local = folder / unquote(address.path)
+    named = bool(requirement.url) and address.scheme in ("file", "")
+    if named and name not in project.overrides and name not in project.without:
+        if _CONDA_BUILD.search(address.path) and not os.path.exists(local):
+            if project_facts().not_from_an_index.fullmatch(name):
+                return project.leave_out(name, "they belong to the machine that the list was made on")
+            project.notes.append("The list gives no version for the packages that conda installed.")
+            requirement.url = None
+        elif os.path.isdir(local):
+            return project.folders.append(LocalFolder(local, _extras(requirement.extras), origin))
+        elif os.path.exists(local):
+            requirement.url = requirement.url if address.scheme else local.resolve().as_uri()
+        else:
+            raise BadInput(
+                f"{origin}: {local} does not exist.", hint=f"To take {name} from the index: --override {name}"
+            )
+    return project.add(requirement, origin, constraint=constraint)
+
+
+def _extras(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(canonicalize_name(name.strip()) for name in names if name.strip()))
+
+
+def _requirement(
+    project: Project, text: str, origin: str, folder: Path, constraint: bool, *, editable: bool = False
+) -> None:
     target, separator, marker = text.partition("; ")
     target = target.strip()
     try:
         if _URL.match(target):
             text = f"{_named(target)} {separator}{marker}"
-        elif _ARCHIVE.search(target) and "://" not in target:
+        elif _ARCHIVE.search(target) and "://" not in target and " @ " not in target:
             text = f"{_named((folder / target).resolve().as_uri())} {separator}{marker}"
-        elif re.match(r"[./~]|[\w.-]+/", target):
-            project.notes.append(
-                f"{origin}: the folder {target} is left out, since a lock must work on other machines. "
-                f"Install it afterwards: envbuilder run DIR -- pip install --no-deps -e {shlex.quote(target)}"
-            )
-            return
-        requirement = Requirement(text.strip())
-        local = urlsplit(requirement.url or "")
-    except (InvalidRequirement, ValueError, RecursionError):
-        conda_like = re.match(r"[\w.-]+ ?=[^=]", text)
-        hint = "pip pins with ==, and conda's specs belong in an environment.yml." if conda_like else None
-        raise BadInput(f"{origin}: {text[:100]!r} is not a requirement.", hint=hint) from None
-    if local.scheme == "file" and not os.path.exists(unquote(local.path)):
-        raise BadInput(
-            f"{origin}: {unquote(local.path)} does not exist.",
-            hint="If this is `pip freeze` of a conda environment, use `pip list --format=freeze`.",
-        )
-    project.add(requirement, origin, constraint=constraint)
+        elif re.match(r"[./~]|[\w.-]+/|[A-Za-z]:\\", target) or (editable and " @ " not in target):
+            path, _, extras = target.partition("[")
+            # pip reads it from the current folder, which for requirements/dev.txt is the one above.
+            base = folder.parent if folder.name == "requirements" and not path.startswith("..") else folder
+            local = base / os.path.expanduser(path)
+            return project.folders.append(LocalFolder(local, _extras(extras.rstrip("]").split(",")), origin))
+    except ValueError:
+        pass  # no address after all, as `parse` will say
+    return add(project, parse(text, origin), origin, folder, constraint=constraint)

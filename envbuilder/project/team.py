@@ -16,7 +16,7 @@ from envbuilder.matrix.stack import Request
 from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Refusal
 from envbuilder.project import requirements_txt
 from envbuilder.project.model import Project
-from envbuilder.project.reading import read_project
+from envbuilder.project.reading import finished, read_project
 from envbuilder.project.yaml_file import read_yaml
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.stack import Hardware, Stack, TorchSource
@@ -75,7 +75,7 @@ class Team:
         for text in texts:
             if text not in files:
                 requirements_txt.read_line(project, text, where, self.path.parent)
-        return project
+        return finished(project)
 
     def _axes(self, value: Any, section: str) -> dict[str, list[str]]:
         where = f"{self.path}: {section}"

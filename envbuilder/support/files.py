@@ -1,5 +1,7 @@
 """Read the files that users give us, and write files whole or not at all."""
 
+import io
+import json
 import os
 import sys
 from pathlib import Path
@@ -16,11 +18,12 @@ MEBIBYTE = 1 << 20
 
 
 def read_text(path: Path, *, limit: int = MEBIBYTE) -> str:
-    """UTF-8 text with any BOM dropped and newlines made uniform."""
+    """Text with any BOM dropped and newlines made uniform. PowerShell's `>` writes UTF-16."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open("rb") as raw:
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
             text = file.read(limit + 1)
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise BadInput(f"{path} is not UTF-8 text.", hint="Save it as UTF-8.") from None
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None

@@ -71,7 +71,11 @@ class StackFlags:
     def _asked(self, source: "TorchSource | None", *, resolve: bool = False) -> "Request":
         from envbuilder.matrix import Request
 
-        named = {name: getattr(self, name) for name in Request.model_fields if name != "extras"}
+        named = {
+            name: getattr(self, name)
+            for name in Request.model_fields
+            if name not in ("extras", "origins", "arguments")
+        }
         request = Request.model_validate(named | {"torch_source": source, "gpus": self.gpus or ()})
         if resolve and self.matrix_file:
             request = self.matrix().resolve(request)

@@ -70,7 +70,7 @@ def test_a_lock_as_windows_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("envbuilder.format: '1'", "envbuilder.format: '2'", "format 2"),
+        ("envbuilder.format: '1'", "envbuilder.format: '3'", "format 3"),
         ("envbuilder.format", "theirs", "not a lock that envbuilder wrote"),
         ('"recipe":1', '"recipe":99', "newer envbuilder"),
         ('"torch":"2.4.1"', '"torch":"2.8.0"', "its packages have 2.4.1"),

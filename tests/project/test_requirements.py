@@ -43,11 +43,6 @@ dependencies:
 """
 
 
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def read(text, name="requirements.txt", **flags):
     Path(name).write_bytes(text.encode())
     return StackFlags(files=[Path(name)], **flags).request()
@@ -66,12 +61,12 @@ def test_a_requirements_file_as_people_write_it(matrix, capsys, saved):
             "transformers[torch]>=4.44",
             "peft @ git+https://example.com/org/repo.git@v1#subdirectory=src",
             "trl @ git+ssh://git@example.com/org/trl.git@main",
+            "setuptools<75",
         ),
-        constraints=("numpy<2", "setuptools<75"),
-        conda=("setuptools<75",),
+        constraints=("numpy<2",),
         indexes=("https://example.com/kernels/whl/cu124",),
     )
-    assert "requirements.txt:11: the folder . is left out" in capsys.readouterr().err
+    assert "requirements.txt:11: . is left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
@@ -80,7 +75,7 @@ def test_an_environment_file(matrix, capsys, saved):
     request = read(saved(ENVIRONMENT), "environment.yml")
     assert matrix.select(request, Hardware()).id == "torch2.4.1-cu124-cuda12.4-py3.10"
     assert request.extras.conda == ("ffmpeg=6.1", "git-lfs")
-    assert request.extras.wheels == ("torchvision", "transformers<5,>=4.44", "numpy==1.26.*", "accelerate")
+    assert request.extras.wheels == ("accelerate", "torchvision", "transformers<5,>=4.44", "numpy==1.26.*")
     notes = capsys.readouterr().err
     assert "bioconda" in notes
     assert "libcublas, cuda-cudart" in notes
@@ -101,11 +96,11 @@ def test_a_clash_names_both_sides():
         read("\ntorch==2.6.0", torch="2.4")
 
 
-def test_a_pin_for_some_pythons_needs_the_python():
+def test_a_pin_for_some_pythons_narrows_the_python(matrix):
     text = 'torch==2.4.1; python_version < "3.12"\ntorch==2.6.0; python_version >= "3.12"'
     assert read(text, python="3.12").torch == "==2.6.0"
-    with pytest.raises(BadInput, match="some Pythons"):
-        read(text)
+    stack = matrix.select(read(text), Hardware())
+    assert (stack.torch, stack.python) == ("2.4.1", "3.11")
 
 
 def test_a_local_archive_is_named_by_its_file():
@@ -136,7 +131,6 @@ def test_credentials_are_refused_and_not_repeated(line):
         ("r.txt", "-r r.txt", "includes itself"),
         ("r.txt", "-r gone.txt", "Cannot read gone.txt"),
         ("r.txt", "ok\nnumpy=1.26=py311", "r.txt:2"),
-        ("r.txt", "torch==1.13.1", "unknown version of torch"),
         ("r.txt", "torch==2.4.1+cpu", "not a CUDA build"),
         ("r.txt", "deepspeed @ git+https://example.com/DeepSpeed.git", "brings its own"),
         ("r.txt", "x @ file:///no/such/work", "does not exist"),
@@ -148,7 +142,7 @@ def test_credentials_are_refused_and_not_repeated(line):
         ("e.yml", "dependencies: [cpuonly]", "cpuonly"),
         pytest.param("e.yml", "- " * 1000, "nested too deeply", id="deep"),
         ("e.yml", "torch==2.4", "not an environment.yml"),
-        ("pyproject.toml", "[project]", "neither"),
+        ("pyproject.toml", "[tool.ruff]", "describes no package"),
     ],
 )
 def test_what_cannot_be_read_says_why(name, text, said):

@@ -1,0 +1,37 @@
+"""matrices/projects.toml."""
+
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from envbuilder.matrix.packages import read_facts
+from envbuilder.support.record import Record
+
+Pattern = Annotated[re.Pattern[str], BeforeValidator(lambda text: "".join(str(text).split()))]
+
+
+class CondaFacts(Record):
+    usual_channels: Pattern
+    names_the_cuda: tuple[str, ...]
+    provided: Pattern
+    marks_an_export: tuple[str, ...]
+    system: Pattern
+    as_wheels: tuple[str, ...]
+    renamed: dict[str, str]
+
+
+class ProjectFacts(Record):
+    dated_by: tuple[str, ...]
+    dated_by_limit: tuple[str, ...]
+    days_of_grace: int
+    undated: tuple[str, ...]
+    followers: tuple[str, ...]
+    default_build: tuple[str, ...]
+    torch_libraries: Pattern
+    not_from_an_index: Pattern
+    conda: CondaFacts
+
+
+def project_facts() -> ProjectFacts:
+    return read_facts(ProjectFacts, "projects.toml")
