@@ -57,7 +57,7 @@ def _describe_cpu(settings: Settings) -> None:
 
 
 def _choose_ops(settings: Settings) -> dict[str, Any]:
-    """Switch the ops on, and return their builders."""
+    """Switch the ops on, and return every builder: setup.py adds the ops that these depend on."""
     # This imports all of DeepSpeed, and some releases then ask for the GPU's capability without looking for a GPU.
     with mock.patch("torch.cuda.get_device_capability", return_value=(0, 0)):
         builders = importlib.import_module("op_builder.all_ops").ALL_OPS
@@ -70,7 +70,7 @@ def _choose_ops(settings: Settings) -> dict[str, Any]:
             raise events.stop(f"DeepSpeed cannot build {name} here: {builder.error_log}")
     if unknown := set(settings.names) - set(builders):
         raise events.stop(f"this DeepSpeed has no op called {', '.join(sorted(unknown))}")
-    return {name: builders[name] for name in settings.names}
+    return dict(builders)
 
 
 def _take_over(build: Build) -> None:
@@ -88,7 +88,7 @@ def _take_over(build: Build) -> None:
     BuildExtension.build_extension, BuildExtension.build_extensions = build_extension, build_extensions
 
 
-def _describe_ops(builders: dict[str, Any], out: Path) -> dict[str, Any]:
+def _describe_ops(settings: Settings, builders: dict[str, Any], out: Path) -> dict[str, Any]:
     site = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
     with zipfile.ZipFile(next(out.glob("*.whl"))) as wheel:
         files = {
@@ -96,7 +96,7 @@ def _describe_ops(builders: dict[str, Any], out: Path) -> dict[str, Any]:
             for name in wheel.namelist()
             if name.endswith(".so")
         }
-    if missing := [name for name, builder in builders.items() if builder.absolute_name() not in files]:
+    if missing := [name for name in settings.names if builders[name].absolute_name() not in files]:
         raise events.stop(f"DeepSpeed's setup.py left out {', '.join(missing)}")
     return {
         name: {
@@ -104,6 +104,7 @@ def _describe_ops(builders: dict[str, Any], out: Path) -> dict[str, Any]:
             "cuda": any(source.endswith(".cu") for source in builder.sources()),
         }
         for name, builder in builders.items()
+        if builder.absolute_name() in files
     }
 
 
@@ -134,5 +135,5 @@ def main(entry: str, source: str, out: str) -> None:
     sys.argv = ["setup.py", "--quiet", "bdist_wheel", "--dist-dir", out]
     runpy.run_path(f"{source}/setup.py", run_name="__main__")
     Path(out, layout.OPS_NAME).write_text(
-        json.dumps(_describe_ops(builders, Path(out)), indent=2, sort_keys=True) + "\n"
+        json.dumps(_describe_ops(settings, builders, Path(out)), indent=2, sort_keys=True) + "\n"
     )
