@@ -42,13 +42,6 @@ def split_plans() -> None:
                 raise events.stop(f"{package['name']} is a local file, which only `make --image` can bring")
 
 
-def _top_level() -> set[Path]:
-    if not (PREFIX / "bin/python").exists():
-        return set()
-    site = layout.site_packages(PREFIX)
-    return {*site.parent.iterdir(), *site.iterdir()} - {site}
-
-
 def run_step(name: str, plan: dict[str, Any]) -> None:
     with alone(PREFIX, Path("/run/tools/site"), GIVEN, BUILT) as installer:
         if name.startswith("compile-"):  # it leaves wheels in BUILT, and nothing else of it is shipped
@@ -63,12 +56,9 @@ def run_step(name: str, plan: dict[str, Any]) -> None:
             if wanted:
                 installer.install(plan)
             return
-        before = _top_level()
         installer.install(plan)
         if name == "toolchain":
             installer.add_startup_module(INSIDE / "any_user.py", "_envbuilder_user")
-        if added := _top_level() - before:
-            installer.compile_bytecode(sorted(added))
 
 
 def main(step: str) -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import shutil
@@ -23,7 +24,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from . import activation, arch, archives, cuda_home, events, layout, manifest
+from . import activation, arch, archives, cuda_home, events, isolation, layout, manifest
 
 if TYPE_CHECKING:
     Json = dict[str, Any]
@@ -33,7 +34,6 @@ INSIDE = Path(__file__).resolve().parent
 _ATTEMPTS = 3  # py-rattler does not retry a connection that is cut
 _WORTH_WAITING = 5 << 20  # an extra of this size is downloaded while the ops compile
 _OPS_NAMED = 5  # in a progress line
-_RARELY_IMPORTED = "/(tests?|pip|idlelib|lib2to3|tkinter|turtledemo)/"
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ class Task:
     doing: str  # for a message
     log: str  # the name of its log
     package: Json | None = None  # the one that it builds
+    fills_cache: bool = False
 
 
-_CONDA = Task("installing the conda layer", "install-conda")
-_WHEELS = Task("installing the wheels", "install-wheels")
+_CONDA = Task("installing the conda layer", "install-conda", fills_cache=True)
+_WHEELS = Task("installing the wheels", "install-wheels", fills_cache=True)
 
 
 @dataclass
@@ -89,6 +90,7 @@ class Installer:
     files: Path
     built: Path
     caches: Mapping[str, Path] = field(default_factory=dict)  # of "conda" and "wheels", where they last
+    group_cache: bool = False
     vouched: manifest.Vouched = field(default_factory=dict)
     _hashed: manifest.Files = field(default_factory=dict, init=False)
 
@@ -138,6 +140,9 @@ class Installer:
             self.run(task, [self.python, *pip, "--require-hashes", "-r", listing, "-d", given], environ)
         return archives.unpack(given / package["filename"], folder)
 
+    def install_local(self) -> None:
+        """Adds what the plan does not hold, before the files are recorded."""
+
     # The same everywhere.
 
     @property
@@ -146,19 +151,27 @@ class Installer:
 
     def install(self, plan: Json) -> None:
         self.install_conda(plan)
+        if plan.get("remove"):
+            with self.step("Remove the wheels that are replaced"):
+                self._hashed = manifest.read(self.prefix)[1]
+                self._uv("pip", "uninstall", "--python", self.python, *plan["remove"])
         first = [package for package in plan["sources"] if "ops" in package and not self.is_built(package)]
         later = [p for p in plan["wheels"] if first and p.get("extra_size", 0) >= _WORTH_WAITING]
         self._install_wheels(plan, [package for package in plan["wheels"] if package not in later])
         self._link(plan)
-        build = functools.partial(self._install_sources, first)
-        self.together([build, functools.partial(self._download, plan, later)])
+        if first:
+            build = functools.partial(self._install_sources, first)
+            self.together([build, functools.partial(self._meanwhile, plan, later)])
         if later:
             self._install_wheels(plan, later)
             self._link(plan)
         self._install_sources([package for package in plan["sources"] if package not in first])
-        if "record" in plan:
-            with self.step("Record the files"):
-                self._record(plan["record"])
+        self.install_local()
+        record = [functools.partial(self._record, plan["record"])] if "record" in plan else []
+        with self.step("Compile the bytecode and record the files"):
+            if self.group_cache:  # for the modes of what was built
+                self._hashed.update(isolation.copy_shared_files(self.prefix, self._hashed))
+            self.together([self._compile_bytecode, *record])
 
     def _retrying(self, attempt: Callable[[], None]) -> None:
         for _ in range(_ATTEMPTS - 1):
@@ -186,7 +199,7 @@ class Installer:
 
     def _uv(self, *arguments: str | Path, stdin: str | None = None, **variables: str) -> None:
         ours = uv_variables(self._cache("wheels"), self.environ.get("ENVBUILDER_PYPI_INDEX"))
-        environ = {**self.environ, **ours, "UV_NO_CONFIG": "1", **variables}
+        environ = {**self.environ, **ours, "UV_NO_CONFIG": "1", "TMPDIR": str(self.work), **variables}
         self.run(_WHEELS, [self.uv, *arguments], environ, stdin)
 
     def _is_given(self, package: Json) -> bool:
@@ -213,34 +226,63 @@ class Installer:
                 return install("--offline")  # a warm cache needs no network at all
         self._retrying(install)
 
-    def _download(self, plan: Json, packages: Sequence[Json]) -> None:
-        """Into the cache alone, so that a build which is going on sees no package appear."""
-        if packages:
+    def _meanwhile(self, plan: Json, later: Sequence[Json]) -> None:
+        """Downloads go into the cache alone, so that the build which is going on sees no package appear."""
+        if later:
             with self.step("Download the large extras"):
-                self._pip_install(plan, packages, "--target", self.work / "downloaded")
+                self._pip_install(plan, later, "--target", self.work / "downloaded")
             shutil.rmtree(self.work / "downloaded")
+        if self.caches:
+            with self.step("Compile the bytecode"):
+                self._compile_bytecode()
 
     def _install_wheels(self, plan: Json, packages: Sequence[Json]) -> None:
-        if not packages:
-            return
-        with self.step("Install the wheels") as step:
-            self._pip_install(plan, packages)
-            step.detail = f"{len(packages)} packages"
-        if not self.caches:
-            return
-        with self.step("Verify the installed files") as step:
-            # uv hard-links its cache into environments and never looks at those files again.
+        if packages:
+            with self.step("Install the wheels") as step:
+                self._pip_install(plan, packages)
+                step.detail = f"{len(packages)} packages"
+        with self.step("Copy and verify the files") as step:
+            self._hashed.update(isolation.copy_shared_files(self.prefix, self._hashed))
+            if self.caches:
+                self._verify(plan, packages)
+                cache = self.caches["wheels"]
+                isolation.settle_binaries(
+                    self.prefix, self._hashed, cache, self.vouched, group=self.group_cache
+                )
+                step.detail = f"{len(self._hashed)} files"
+
+    def _verify(self, plan: Json, packages: Sequence[Json]) -> None:
+        """uv never looks again at what its cache holds. py-rattler does."""
+        cache = self.caches["wheels"]
+
+        def note(name: str) -> Path:
+            """It exists if a wheel really holds this, whatever its RECORD says."""
+            content = self._hashed[name].content if name in self._hashed else "missing"
+            return cache / "as-shipped" / hashlib.sha256(f"{name} {content}".encode()).hexdigest()
+
+        for attempt in ("cached", "fetched again", "fetched with no cache"):
             self._hashed = manifest.scan(self.prefix, self._hashed, self.vouched)
-            damaged = manifest.damaged_wheels(self.prefix, self._hashed)
-            if again := [package for package in packages if package["name"] in damaged]:
-                names = [package["name"] for package in again]
+            unlike = manifest.unlike_wheels(self.prefix, self._hashed)
+            wrong = [name for name in unlike if not note(name).exists()]
+            again = [
+                package for package in packages if any(package["name"] in unlike[name] for name in wrong)
+            ]
+            if not again:
+                return
+            names = [package["name"] for package in again]
+            if attempt == "fetched with no cache":
+                (cache / "as-shipped").mkdir(exist_ok=True)
+                for name in wrong:
+                    note(name).touch()
+                return
+            if attempt == "cached":
                 self.say(
                     f"note: the cached files of {', '.join(names)} differ from the wheel; fetching again"
                 )
                 self._uv("cache", "clean", *names)
-                self._pip_install(plan, again, "--reinstall")
-                self._hashed = manifest.scan(self.prefix, self._hashed)
-            step.detail = f"{len(self._hashed)} files"
+                isolation.evict(cache, self.prefix, {n: self._hashed[n] for n in wrong if n in self._hashed})
+            self._pip_install(plan, again, "--reinstall", *([] if attempt == "cached" else ["--no-cache"]))
+            self._hashed.update(isolation.copy_shared_files(self.prefix, self._hashed))
 
     def _link(self, plan: Json) -> None:
         if plan["link"]:
@@ -286,16 +328,14 @@ class Installer:
             # By name, so that no cache path is recorded; and unpacked afresh, so that nothing is shared.
             options = ["--no-deps", "--no-index", "--no-cache", "--link-mode=copy", f"--find-links={folder}"]
             wanted = f"{package['name']}=={package['version']}"
-            self._uv("pip", "install", "--python", self.python, *options, wanted, TMPDIR=str(self.work))
+            self._uv("pip", "install", "--python", self.python, *options, wanted)
         if "ops" in package:
             shutil.copyfile(folder / layout.OPS_NAME, self.prefix / layout.OPS)
 
-    def compile_bytecode(self, paths: Sequence[Path]) -> None:
-        """For a prefix that its user cannot write to. Packages hold files for other Pythons, so some fail."""
-        options = ["-qq", "-j", str(self.cores), "-x", _RARELY_IMPORTED]
-        with contextlib.suppress(Failed):
-            task = Task("compiling bytecode", "bytecode")
-            self.run(task, [self.python, "-m", "compileall", *options, *paths], self.environ)
+    def _compile_bytecode(self) -> None:
+        cache = [self.caches["wheels"] / "bytecode"] if self.caches else []
+        command: Command = [self.python, "-I", "-B", INSIDE, "bytecode", str(self.cores), *cache]
+        self.run(Task("compiling bytecode", "bytecode"), command, self.environ)
 
     def _record(self, record: Json) -> None:
         (self.prefix / layout.LOCK).write_text(record["lock"], "utf-8")
@@ -303,10 +343,14 @@ class Installer:
         origin = {"prefix": str(self.prefix), "builds": record["builds"]}
         (self.prefix / layout.ORIGIN).write_text(json.dumps(origin))
         files = manifest.scan(self.prefix, self._hashed)
-        shared = {name for name, state in self._hashed.items() if not state.content.startswith("->")}
-        shared -= {activation.LIBRARY_FOLDERS}
-        if edited := shared.intersection(manifest.changes(self._hashed, files).get("changed", ())):
-            raise Failed(_WHEELS, f"{min(edited)} changed while it was being installed. Run it again.")
+        for name, was in self._hashed.items():
+            if (
+                was.is_large
+                and name in files
+                and files[name].content != was.content
+                and os.stat(self.prefix / name).st_nlink > 1
+            ):
+                raise Failed(_WHEELS, f"{name} changed while it was being installed. Run it again.")
         manifest.write(self.prefix, record["digest"], files)
 
 

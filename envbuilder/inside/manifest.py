@@ -17,13 +17,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .layout import MANIFEST
 
-_LARGE = 1 << 20
+LARGE = 1 << 20
 _NAMED = 3
+_UNREADABLE = "unreadable"
 
 
 class FileState(NamedTuple):
     content: str  # a SHA-256, or "-> target" for a link
     stamp: str  # changes with any write: ctime cannot be set back
+    mode: int = 0  # 0 in an environment from before files were copied out of the cache
+
+    @property
+    def is_large(self) -> bool:
+        return int(self.stamp.partition(" ")[0]) > LARGE
 
 
 if TYPE_CHECKING:  # Python 3.8 runs this too
@@ -39,7 +45,8 @@ def sha256_of(path: str | Path) -> str:
     return digest.hexdigest()
 
 
-def _walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
+def walk(top: str | Path, *, everything: bool = False) -> Iterator[tuple[str, os.stat_result]]:
+    """Files and links. With `everything`, also folders and bytecode."""
     folders = [""]
     while folders:
         relative = folders.pop()
@@ -48,9 +55,10 @@ def _walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
         try:
             with os.scandir(descriptor) as entries:
                 for entry in entries:
-                    if not entry.is_dir(follow_symlinks=False):
+                    is_folder = entry.is_dir(follow_symlinks=False)
+                    if everything or not is_folder:
                         yield relative + entry.name, entry.stat(follow_symlinks=False)
-                    elif entry.name != "__pycache__":
+                    if is_folder and (everything or entry.name != "__pycache__"):
                         folders.append(f"{relative}{entry.name}/")
         finally:
             os.close(descriptor)
@@ -60,18 +68,27 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _identity(status: os.stat_result) -> tuple[int, int, int, int]:
+def state(content: str, status: os.stat_result) -> FileState:
+    return FileState(content, _stamp(status), stat.S_IMODE(status.st_mode))
+
+
+def identity(status: os.stat_result) -> tuple[int, int, int, int]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def untouched(prefix: Path) -> Vouched:
-    """The files that nothing has written to, or linked, since the manifest was."""
-    recorded = read(prefix)[1]
-    return {
-        _identity(status): recorded[name].content
-        for name, status in _walk(str(prefix))
-        if name in recorded and recorded[name].stamp == _stamp(status)
-    }
+    """The large files that nothing has written to, or linked, since the manifest was."""
+    large = [(known, (prefix / name).lstat()) for name, known in read(prefix)[1].items() if known.is_large]
+    return {identity(status): known.content for known, status in large if known.stamp == _stamp(status)}
+
+
+def _content(path: str, status: os.stat_result) -> str:
+    if stat.S_ISLNK(status.st_mode):
+        return f"-> {os.readlink(path)}"
+    try:
+        return sha256_of(path) if stat.S_ISREG(status.st_mode) else "special"
+    except PermissionError:
+        return _UNREADABLE
 
 
 def scan(prefix: Path, known: Mapping[str, FileState] | None = None, vouched: Vouched | None = None) -> Files:
@@ -79,23 +96,18 @@ def scan(prefix: Path, known: Mapping[str, FileState] | None = None, vouched: Vo
     files: Files = {}
     pending = []
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for name, status in _walk(str(prefix)):
-            stamp = _stamp(status)
-            path = f"{prefix}/{name}"
-            if known and name in known and known[name].stamp == stamp:
+        for name, status in walk(prefix):
+            if known and name in known and known[name].stamp == _stamp(status):
                 files[name] = known[name]
-            elif vouched and _identity(status) in vouched:
-                files[name] = FileState(vouched[_identity(status)], stamp)
-            elif stat.S_ISLNK(status.st_mode):
-                files[name] = FileState(f"-> {os.readlink(path)}", stamp)
-            elif not stat.S_ISREG(status.st_mode):
-                files[name] = FileState("special", stamp)
-            elif status.st_size > _LARGE:
-                pending.append((name, stamp, pool.submit(sha256_of, path)))
-            elif name != MANIFEST:
-                files[name] = FileState(sha256_of(path), stamp)
-        files.update((name, FileState(future.result(), stamp)) for name, stamp, future in pending)
-    files.pop(MANIFEST, None)
+            elif name == MANIFEST:
+                continue
+            elif status.st_size <= LARGE:
+                files[name] = state(_content(f"{prefix}/{name}", status), status)
+            elif vouched and identity(status) in vouched:
+                files[name] = state(vouched[identity(status)], status)
+            else:
+                pending.append((name, status, pool.submit(_content, f"{prefix}/{name}", status)))
+        files.update((name, state(future.result(), status)) for name, status, future in pending)
     return files
 
 
@@ -132,8 +144,8 @@ def wheel_records(prefix: Path) -> Iterator[tuple[str, str, str]]:
                     yield distribution, os.path.normpath(f"{relative}/{row[0]}"), sha256
 
 
-def damaged_wheels(prefix: Path, files: Files) -> set[str]:
-    """The distributions with a file that is not what their RECORD says. Two may share a file."""
+def unlike_wheels(prefix: Path, files: Files) -> dict[str, set[str]]:
+    """Each file that is not what its wheel's RECORD says, with the distributions that list it. Two may share one."""
     wrong: dict[str, set[str]] = {}
     right = set()
     for distribution, name, sha256 in wheel_records(prefix):
@@ -141,7 +153,11 @@ def damaged_wheels(prefix: Path, files: Files) -> set[str]:
             right.add(name)
         else:
             wrong.setdefault(name, set()).add(re.sub(r"[-_.]+", "-", distribution).lower())
-    return {owner for name, owners in wrong.items() if name not in right for owner in owners}
+    return {name: owners for name, owners in wrong.items() if name not in right}
+
+
+def is_isolated(recorded: Files) -> bool:
+    return any(known.mode for known in recorded.values())
 
 
 def _owners(prefix: Path) -> dict[str, str]:
@@ -156,16 +172,20 @@ def _owners(prefix: Path) -> dict[str, str]:
     return owners
 
 
-def changes(recorded: Files, found: Files) -> dict[str, list[str]]:
-    """The files that were "changed", "removed" and "added"; a kind with none is left out."""
-    kinds = {
-        "changed": [
-            n for n, entry in found.items() if n in recorded and recorded[n].content != entry.content
-        ],
-        "removed": list(recorded.keys() - found.keys()),
-        "added": list(found.keys() - recorded.keys()),
-    }
-    return {kind: sorted(names) for kind, names in kinds.items() if names}
+def changes(prefix: Path, recorded: Files, found: Files) -> dict[str, list[str]]:
+    """The files that were "changed", "removed", "added" or hit by a chmod; a kind with none is left out."""
+    kinds = defaultdict(set, removed=recorded.keys() - found.keys(), added=found.keys() - recorded.keys())
+    for name in recorded.keys() & found.keys():
+        was, now = recorded[name], found[name]
+        if now.content not in (was.content, _UNREADABLE):
+            kinds["changed"].add(name)
+        elif (
+            now.content == _UNREADABLE or was.mode & ~now.mode & 0o500
+        ):  # others' access is the owner's affair
+            kinds["made unreadable or not executable:"].add(name)
+    if not is_isolated(recorded):  # such a manifest may have recorded another environment's edit
+        kinds["changed"] |= unlike_wheels(prefix, found).keys() & found.keys()
+    return {kind: sorted(names) for kind, names in sorted(kinds.items()) if names}
 
 
 def describe(prefix: Path, kinds: Mapping[str, list[str]]) -> list[str]:
@@ -189,4 +209,4 @@ def drift(prefix: Path, *, just_installed: bool = False) -> list[str]:
     digest, recorded = read(prefix)
     if digest is None:
         return [f"{MANIFEST} is missing or damaged"]
-    return describe(prefix, changes(recorded, scan(prefix, recorded if just_installed else None)))
+    return describe(prefix, changes(prefix, recorded, scan(prefix, recorded if just_installed else None)))

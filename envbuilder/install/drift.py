@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,16 +25,23 @@ def _builds(lock: Lock) -> list[str]:
     return sorted(build_key(lock, package) for package in lock.python if not package.is_wheel)
 
 
+def _recent_file() -> Path:
+    return cache.part("wheels") / f"recent-{os.getuid()}.json"
+
+
 def _recent() -> list[str]:
     try:
-        return [str(path) for path in json.loads((cache.part("wheels") / "recent.json").read_bytes())]
+        return [str(path) for path in json.loads(_recent_file().read_bytes())]
     except (OSError, ValueError, TypeError):
         return []
 
 
 def remember(prefix: Path) -> None:
-    recent = [str(prefix), *filter(lambda path: Path(path, layout.MANIFEST).exists(), _recent())]
-    write_text(cache.part("wheels") / "recent.json", json.dumps(recent[:3]))
+    recent = [
+        str(prefix),
+        *filter(lambda path: path != str(prefix) and os.path.exists(f"{path}/{layout.MANIFEST}"), _recent()),
+    ]
+    write_text(_recent_file(), json.dumps(recent[:3]))
 
 
 def untouched_files() -> "manifest.Vouched":
@@ -47,13 +56,24 @@ def untouched_files() -> "manifest.Vouched":
     return vouched
 
 
+def _restore_shared_modes(prefix: Path, recorded: "manifest.Files") -> None:
+    """A chmod of a large binary reaches every environment that shares it, and so does putting it right."""
+    for name, known in recorded.items():
+        if known.mode and known.is_large:
+            with contextlib.suppress(OSError):
+                status = (prefix / name).lstat()
+                if status.st_nlink > 1 and stat.S_IMODE(status.st_mode) != known.mode:
+                    (prefix / name).chmod(known.mode)
+
+
 def inspect(prefix: Path, lock: Lock) -> Drift:
     """Reads only the files that were touched since the last look."""
     digest, recorded = manifest.read(prefix)
+    _restore_shared_modes(prefix, recorded)
     found = manifest.scan(prefix, recorded)
     if digest is None:
         return Drift(["its manifest is missing or damaged"], list(found), drifted=True)
-    changes = manifest.changes(recorded, found)
+    changes = manifest.changes(prefix, recorded, found)
     problems = manifest.describe(prefix, changes)
     moved = layout.was_moved(prefix)
     if digest != lock.digest:
@@ -62,6 +82,10 @@ def inspect(prefix: Path, lock: Lock) -> Drift:
         problems.insert(0, "it was moved or copied since it was made")
     elif layout.origin(prefix).get("builds") != _builds(lock):
         problems.insert(0, "its ops were built for another CPU")
+    elif not manifest.is_isolated(recorded):
+        problems.insert(
+            0, "an older envbuilder made it, and an edit of its files would reach other environments"
+        )
     if not problems and found != recorded:  # a new hard link changes the stamps and nothing else
         manifest.write(prefix, digest, found)
     return Drift(problems, changes.get("changed", []) + changes.get("added", []), bool(changes) or moved)

@@ -69,14 +69,16 @@ class HostInstaller(Installer):
             files=work / "given",
             built=work / "built",
             caches={name: cache.part(name) for name in ("conda", "wheels")},
+            group_cache=bool(cache.others_bits()),
         )
 
     def run(
         self, task: Task, command: process.Command, env: Mapping[str, str], stdin: str | None = None
     ) -> None:
         follow = _follower(_step.get(Step("")))
+        umask = 0o022 & ~cache.others_bits() if task.fills_cache and self.group_cache else -1
         finished = process.run(
-            command, env=env, cwd=self.work, log=self._log(task), stdin=stdin, on_line=follow
+            command, env=env, cwd=self.work, log=self._log(task), stdin=stdin, on_line=follow, umask=umask
         )
         if not finished.ok:
             raise Failed(task, finished.output, failures.is_transient(finished.output))
@@ -130,9 +132,23 @@ class HostInstaller(Installer):
         return sdists.unpack(archive, folder)
 
 
-def install(lock: Lock, lock_text: str, prefix: Path, work: Path, logs: Path, reporter: Reporter) -> None:
-    installer = HostInstaller(lock, prefix, work, logs, reporter)
+def install(
+    lock: Lock,
+    lock_text: str,
+    prefix: Path,
+    work: Path,
+    logs: Path,
+    reporter: Reporter,
+    previous: Lock | None = None,
+) -> None:
+    """With `previous`, the prefix holds that lock, is not in use yet, and differs only in Python packages."""
+    installer, plan = HostInstaller(lock, prefix, work, logs, reporter), install_plan(lock, lock_text)
+    if previous:
+        old = install_plan(previous, "")
+        gone = [p["name"] for part in ("wheels", "sources") for p in old[part] if p not in plan[part]]
+        plan |= {part: [p for p in plan[part] if p not in old[part]] for part in ("wheels", "sources")}
+        plan |= {"conda": [], "remove": gone}
     installer.vouched = drift.untouched_files()
-    installer.install(install_plan(lock, lock_text))
+    installer.install(plan)
     preflight.note_cached(lock)
     drift.remember(prefix)

@@ -54,7 +54,7 @@ def cached_build(key: str) -> Path | None:
 def get_or_build(key: str, build: Callable[[Path], None], on_wait: Callable[[], None]) -> Path:
     """Of two makes that need the same wheel, one builds it and the other waits."""
     folder = cache.part("built") / key
-    guard = FileLock(f"{folder}.lock")
+    guard = FileLock(f"{folder}.lock", mode=0o644 | cache.others_bits() & 0o666)
     while True:
         try:
             guard.acquire(timeout=0.5)
@@ -66,6 +66,7 @@ def get_or_build(key: str, build: Callable[[Path], None], on_wait: Callable[[], 
         if not cached_build(key):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
+            cache.open_to_group(folder)
             build(folder)
             (folder / _HASHES).write_text(json.dumps(_hashes(folder)))  # last: it marks the entry complete
         return folder

@@ -83,7 +83,7 @@ def together(tasks: Sequence[Callable[[], T]], *, workers: int | None = None) ->
 
 @contextlib.contextmanager
 def _job(
-    command: Command, env: Mapping[str, str] | None, cwd: Path | None, *, fed: bool, capture: bool
+    command: Command, env: Mapping[str, str] | None, cwd: Path | None, *, fed: bool, capture: bool, umask: int
 ) -> Iterator["subprocess.Popen[str]"]:
     _start_reaper()
     marker = f"{_MARKER}{next(_job_numbers)}"
@@ -98,6 +98,7 @@ def _job(
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
+            umask=umask,
         )
     except OSError as error:
         raise Unavailable(f"Cannot start {command[0]}: {error.strerror}.") from None
@@ -131,6 +132,7 @@ def run(
     stdin: str | None = None,
     capture: bool = False,
     on_line: Callable[[str], None] | None = None,
+    umask: int = -1,
 ) -> Finished:
     """Run a command in a process group of its own, appending what it prints to `log`."""
     checkpoint()
@@ -156,7 +158,7 @@ def run(
             stream.write(stdin or "")
 
     _append(log, redact(f"$ {shlex.join(map(str, command))}\n"))
-    with _job(command, env, cwd, fed=stdin is not None, capture=capture) as child:
+    with _job(command, env, cwd, fed=stdin is not None, capture=capture, umask=umask) as child:
         pipes = [(feed, child.stdin), (collect if capture else follow, child.stdout), (follow, child.stderr)]
         threads = [threading.Thread(target=work, args=(pipe,), daemon=True) for work, pipe in pipes if pipe]
         waiter = threading.Thread(target=child.wait, daemon=True)

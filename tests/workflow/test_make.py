@@ -42,7 +42,7 @@ def test_nothing_is_done_twice_and_a_warm_cache_needs_no_network(tiny, tiny_lock
     tiny.server.close()
     assert "from the cache" in tiny.run("make", "--lock", tiny_lock, "--out", "second").stderr
     first, second = (tiny.root / name / "env" / SITE / "torch/__init__.py" for name in ("first", "second"))
-    assert first.samefile(second)
+    assert not first.samefile(second)
     again = tiny.run("make", "--out", "first")
     assert "Nothing has changed" in again.stdout
     assert "done " not in again.stderr
