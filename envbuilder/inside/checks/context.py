@@ -60,9 +60,13 @@ def rounded(number: float) -> float:
 
 def compare(what: str, actual: Any, expected: Any, tolerance: float) -> float:
     """The largest difference between two tensors, as a share of the largest expected value."""
+    return compare_by_norm(what, actual, expected, tolerance, float("inf"))
+
+
+def compare_by_norm(what: str, actual: Any, expected: Any, tolerance: float, order: float = 2) -> float:
     require(actual.shape == expected.shape, f"{what} has the shape {actual.shape}, not {expected.shape}")
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    error = float((actual - expected).abs().max() / expected.abs().max())
+    actual, expected = actual.detach().cpu().double().flatten(), expected.detach().cpu().double().flatten()
+    error = float((actual - expected).norm(order) / expected.norm(order))
     # Written so that NaN fails.
     require(error <= tolerance, f"{what} gives wrong numbers: error {error:.2g}, tolerance {tolerance:g}")
     return rounded(error)

@@ -9,8 +9,6 @@ import re
 import sys
 from pathlib import Path
 
-import torch
-
 from . import device, fatbin, prebuilt
 from .context import Context, Details, Failure, package_folder, require, some
 
@@ -42,15 +40,10 @@ def _load_what_training_loads(context: Context) -> None:
             fatbin.read(path)
             ctypes.CDLL(str(path))
     if context.on_gpu:  # cuDNN's engines, cuSOLVER and NVRTC are opened at their first use
-        here = device.start(context)
-        with contextlib.suppress(RuntimeError):
-            square = torch.eye(16, device=here, requires_grad=True)
-            torch.nn.functional.conv2d(
-                (square @ square)[None, None], square[None, None, :3, :3]
-            ).sum().backward()
-            torch.linalg.cholesky(square)
-            torch.special.i0e(square)
-            torch.cuda.synchronize()
+        device.start(context)
+        for check in (device.conv2d, device.cusolver, device.nvrtc):
+            with contextlib.suppress(Failure, RuntimeError):
+                check(context)
 
 
 def _shipped() -> set[Path]:

@@ -26,9 +26,10 @@ def start(context: Context) -> Any:
     if not context.on_gpu:
         return torch.device("cpu")
     require_cuda_build()
+    index = int(os.environ.get("LOCAL_RANK", 0))
     try:
         torch.cuda.init()
-        torch.cuda.set_device(context.rank)
+        torch.cuda.set_device(index)
     except (RuntimeError, AssertionError) as error:
         shown = os.environ.get("CUDA_VISIBLE_DEVICES")
         fix = (
@@ -42,7 +43,7 @@ def start(context: Context) -> Any:
         warnings.simplefilter("ignore")  # newer torch prefers another spelling
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.allow_tf32 = False
-    return torch.device("cuda", context.rank)
+    return torch.device("cuda", index)
 
 
 def gpu(context: Context) -> Details:

@@ -11,9 +11,6 @@ import torch.distributed as dist
 from . import device, model
 from .context import Context, Details, compare, require
 
-# How far the losses may stray from those of plain float64 training, as a share of the first loss.
-LOSS_TOLERANCES = {"fp32": 2e-3, "fp16": 3e-2, "bf16": 5e-2, "8-bit": 1e-1}
-
 
 def backend(context: Context) -> str:
     return "nccl" if context.on_gpu else "gloo"
@@ -48,9 +45,7 @@ def judge(context: Context, losses: Sequence[float], trained: dict[str, Any], pr
     details = {**model.judge(mean.tolist(), trained), **covered(context)}
     require((flat == flat[0]).all(), "training gives wrong numbers: the ranks ended with different weights")
     if context.rank == 0:
-        expected = torch.tensor(model.reference_losses(context.world_size))
-        error = compare("training, beside one plain process,", mean, expected, LOSS_TOLERANCES[precision])
-        details["errors"] = {"loss": error}
+        details["errors"] = model.match_reference(mean.tolist(), trained, precision, context.world_size)
     dist.barrier()
     return details
 
@@ -58,7 +53,8 @@ def judge(context: Context, losses: Sequence[float], trained: dict[str, Any], pr
 def collectives(context: Context) -> Details:
     here, rank, size = device.start(context), context.rank, context.world_size
     dist.init_process_group(backend(context))  # through MASTER_PORT, as a launcher's jobs meet
-    shares = torch.stack([torch.arange(1024.0) + 1000 * (other + 1) for other in range(size)])
+    # Whole numbers, so small that fp32 holds their sum over thousands of ranks.
+    shares = torch.stack([torch.arange(16.0 * size) % 61 + other + 1 for other in range(size)])
 
     def mine() -> Any:
         return shares[rank].to(here, copy=True)
@@ -72,7 +68,7 @@ def collectives(context: Context) -> Details:
         "all_gather": (gathered(mine()), shares),
     }
     if context.on_gpu:  # older gloo has none
-        part = torch.empty(1024 // size, device=here)
+        part = torch.empty(16, device=here)
         dist.reduce_scatter(part, list(mine().chunk(size)))
         results["reduce_scatter"] = (part, shares.sum(0).chunk(size)[rank])
     for name, (actual, expected) in results.items():

@@ -9,11 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from .context import Details, require, rounded
+from .context import Details, compare, compare_by_norm, require, rounded
 
 STEPS = 12
 BATCH = 8
-ADAM = {"lr": 4e-3, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.0}  # only a gradient moves a weight
+# eps is about the size of a gradient here. With the usual one, Adam takes the same step whatever the gradients' scale.
+ADAM = {"lr": 4e-3, "betas": (0.9, 0.99), "eps": 1e-3, "weight_decay": 0.0}  # only a gradient moves a weight
+# How far a run may be from plain float64 training: in its losses, as a share of the largest, and in how its weights
+# moved, by norm. The comments give what right runs reach on CPU kernels; a GPU's round as finely, in another order.
+# Gradients of twice or half the size, no momentum, or a shard that is a step behind give 0.049 or more in the losses.
+TOLERANCES = {
+    "fp32": (1e-3, 1e-2),  # 5e-8, 1e-6. The room is for attention kernels that use TF32 inside.
+    "fp16": (5e-3, 4e-2),  # 3e-5, 4e-3
+    "bf16": (1e-2, 1.5e-1),  # 4e-4, 3.5e-2, most of which is the rounding of the weights themselves
+    "8-bit": (1e-2, 1e-1),  # 2e-4, 1.2e-2
+}
 _TOKENS, _LENGTH, _WIDTH, _HEADS = 64, 16, 64, 2
 _MUST_FALL_TO = 0.8
 
@@ -92,8 +102,20 @@ def judge(losses: Sequence[float], trained: dict[str, Any]) -> Details:
     return {"losses": [rounded(loss) for loss in losses]}
 
 
-def reference_losses(world_size: int) -> list[float]:
-    """One process, on the CPU, in float64, with torch's AdamW and all the ranks' data."""
+def match_reference(
+    losses: Sequence[float], trained: dict[str, Any], precision: str, world_size: int = 1
+) -> Details:
+    """The reference is one process, on the CPU, in float64, with torch's AdamW and all the ranks' data."""
     network = build().double()
+    first = weights(network)
     optimizer = torch.optim.AdamW(network.parameters(), **ADAM)
-    return fit(network, optimizer, lambda step: torch.cat([batch(step, rank) for rank in range(world_size)]))
+    expected = fit(network, optimizer, lambda step: torch.cat([batch(step, n) for n in range(world_size)]))
+
+    def moved(now: dict[str, Any]) -> Any:
+        return torch.cat([(now[name].double() - weight).flatten() for name, weight in first.items()])
+
+    what, (for_losses, for_weights) = "training, beside one plain process,", TOLERANCES[precision]
+    return {
+        "loss": compare(what, torch.tensor(losses), torch.tensor(expected), for_losses),
+        "weights": compare_by_norm(what, moved(trained), moved(weights(network)), for_weights),
+    }

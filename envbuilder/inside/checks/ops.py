@@ -16,8 +16,8 @@ from .device import start
 
 # Odd sizes reach the tails of the SIMD loops, and the largest spans two of FusedAdam's chunks.
 _SHAPES = ((3,), (1031,), (257, 129), (70001,))
-_SETTINGS = {"lr": 1e-2, "betas": (0.8, 0.95), "eps": 1e-6, "weight_decay": 0.1}
-_TOLERANCE = 1e-3
+_SETTINGS = {"lr": 1e-2, "betas": (0.8, 0.95), "eps": 0.1, "weight_decay": 0.1}  # an eps that shows scale
+_TOLERANCE = 1e-3  # fp32 rounds a weight to 1e-5 of how far it moves here
 
 
 def require_accelerator(context: Context) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import device, model
-from .context import REMAKE, Context, Details, package_folder, require, rounded
+from .context import REMAKE, Context, Details, compare_by_norm, package_folder, require
 from .machine_code import require_code, targets
 
 _OTHER_RELEASE = "Install a bitsandbytes that was built for this CUDA and GPU: `envbuilder check` names one."
@@ -82,9 +82,12 @@ def _layer_errors(context: Context, layer: Any, stored_as: Any, tolerance: float
         expected = inputs.double() @ weight.double().T
         with torch.no_grad():
             actual = layer(inputs.to(here)).cpu().double()
-        error = float((actual - expected).norm() / expected.norm())
-        require(error <= tolerance, f"{name} gives wrong numbers: error {error:.2g}, tolerance {tolerance:g}")
-        errors[label] = rounded(error)
+        errors[label] = compare_by_norm(name, actual, expected, tolerance)
+        # Quantisation's noise averages out of this, to under 0.01, and would hide a wrong scale in the above.
+        scale = float((actual * expected).sum() / expected.square().sum())
+        require(
+            abs(scale - 1) <= 0.04, f"{name} gives wrong numbers: they are {scale:.2f} times the right ones"
+        )
     return {"errors": errors}
 
 
@@ -120,4 +123,5 @@ def adamw8bit(context: Context) -> Details:
     adamw = optimizer(context, network.parameters())
     losses = model.fit(network, adamw, lambda step: model.batch(step).to(here))
     require_8bit_state(adamw)
-    return model.judge(losses, model.weights(network))
+    trained = model.weights(network)
+    return {**model.judge(losses, trained), "errors": model.match_reference(losses, trained, "8-bit")}
