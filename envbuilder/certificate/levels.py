@@ -77,6 +77,7 @@ _FIRST = CheckSet(
 # The same names are also stricter here: training is held to a reference that shows a gradient's scale.
 _SECOND = replace(
     _FIRST,
+    everywhere=(*_FIRST.everywhere, "extensions"),
     on_gpu=(*_FIRST.on_gpu, "cusolver", "nvrtc"),
     least_capability={"zero2-bf16": 8.0, "torch-compile": 7.0, "triton-kernel": 7.0},
     by_package={
@@ -86,6 +87,15 @@ _SECOND = replace(
         "peft": ("peft",),
         "transformers": ("transformers",),
         "trl": ("trl",),
+        "causal-conv1d": ("causal-conv1d",),
+        "flash-attn": ("flash-attn",),
+        "liger-kernel": ("liger-kernel",),
+        "mamba-ssm": ("mamba-ssm",),
+        "mpi4py": ("mpi4py",),
+        "torchvision": ("torchvision",),
+        "transformer-engine": ("transformer-engine",),
+        "vllm": ("vllm",),
+        "xformers": ("xformers",),
     },
     on_gpu_by_package={},
 )

@@ -30,6 +30,7 @@ CHECKS = (
     CheckSpec("lock", "identity.lock", "python", quick=True, seconds=900),
     CheckSpec("packages", "identity.packages", "python", quick=True),
     CheckSpec("imports", "extras.imports", "torch._dynamo", quick=True, finalize=True, seconds=600),
+    CheckSpec("extensions", "binaries.extensions", "torch", quick=True),
     CheckSpec("torch-build", "identity.torch_build", "torch", quick=True),
     CheckSpec("toolchain", "toolchain.found", "python", quick=True),
     CheckSpec("nvcc-version", "toolchain.nvcc_version", "deepspeed", quick=True),

@@ -35,7 +35,9 @@ def _file(lock: Lock, package: PythonPackage) -> dict[str, Any]:
 
 def _source(lock: Lock, package: PythonPackage) -> dict[str, Any]:
     build = load_package(package.name).build
-    entry = _file(lock, package) | build.model_dump(include={"variables", "job_gib"})
+    entry = _file(lock, package) | build.model_dump(
+        include={"variables", "job_gib", "file_seconds", "retarget"}
+    )
     entry |= {"key": build_key(lock, package), "gpus": list(lock.stack.gpus)}
     if build.builder == "ops":
         entry["ops"] = load_ops().model_dump(mode="json", include={"cpu_flags", "joined", "one_ptx"})

@@ -39,8 +39,25 @@ class Build(Record):
     # Values may hold {gpus} (8.0;9.0), {sms} (80;90) and {jobs}.
     variables: dict[str, str] = Field(default_factory=dict)
     job_gib: Annotated[float, Field(gt=0)] = 2  # the peak memory of one compiler
-    # The locked packages that the build reads, besides the toolchain, CUDA and torch. Left out: any of them.
+    # The locked packages that the build reads, besides the toolchain, CUDA and torch. Left out: what it declares.
     depends: tuple[str, ...] | None = None
+    file_seconds: Annotated[float, Field(gt=0)] = 45  # to compile one CUDA file for one target
+    retarget: bool = False  # its setup.py chooses GPUs for itself, so nvcc is given the lock's in their place
+
+
+class Release(Record):
+    version: Text
+    torch: Specifier
+    torch_cuda: Specifier = "<13"
+    cuda: str | None = None  # how its file names spell CUDA, where that is not the major
+
+
+class Prebuilt(Record):
+    """Wheels that the makers publish outside PyPI."""
+
+    url: Text  # may hold {version}, {cuda}, {torch}, {abi}, {python} and {machine}
+    source: Text
+    releases: tuple[Release, ...] = ()  # known to have wheels, newest first. Any other is asked for too.
 
 
 class Check(Record):
@@ -61,6 +78,10 @@ class Package(Record):
     conda: tuple[str, ...] = ()  # what it needs from conda
     torch_index: bool = False  # built for one CUDA, so it comes from PyTorch's index when torch does
     fixed: bool = False  # the row names its version, so no extra moves it and an image holds it below them
+    min_gpu: float = 0  # the oldest compute capability that its kernels run on
+    follows_cuda: bool = False  # its sdist names the -cu12 or -cu13 package of whoever made it; ours is meant
+    cxx11_abi: tuple[dict[str, Specifier], ...] = ()  # the stacks in which it has the newer C++ ABI
+    prebuilt: Prebuilt | None = None
     build: Build = Field(default_factory=Build)
     # What the check `imports` loads besides the package itself. Left out: its lazy and compiled parts.
     imports: tuple[str, ...] | None = None

@@ -32,21 +32,25 @@ def _offer_driver_stub(context: Context) -> None:
         triton.runtime.driver.binary_ext = "cubin"
 
 
-def _compile(kernel: Any, capability: int) -> Any:
+def _compile(kernel: Any, signature: dict[str, str], constants: dict[str, int], capability: int) -> Any:
     """The call has had five shapes."""
     import triton
 
-    by_place = dict(enumerate(_SIGNATURE.values()))
+    place = kernel.arg_names.index
+    by_place = {place(name): kind for name, kind in signature.items()}
+    constants_by_place = {place(name): value for name, value in constants.items()}
     release = tuple(map(int, triton.__version__.split(".")[:2]))
     if not hasattr(triton.compiler, "ASTSource"):
-        return triton.compile(kernel, signature=by_place, constants={3: _BLOCK}, cc=capability)
+        return triton.compile(kernel, signature=by_place, constants=constants_by_place, cc=capability)
     source = triton.compiler.ASTSource
     if "constexprs" in inspect.signature(source).parameters:
-        program = source(kernel, {**_SIGNATURE, "BLOCK": "constexpr"}, {"BLOCK": _BLOCK})
+        program = source(
+            kernel, {name: signature.get(name, "constexpr") for name in kernel.arg_names}, constants
+        )
     elif release >= (3, 2):
-        program = source(kernel, _SIGNATURE, {"BLOCK": _BLOCK})
+        program = source(kernel, signature, constants)
     else:
-        program = source(kernel, by_place, {3: _BLOCK})
+        program = source(kernel, by_place, constants_by_place)
     if release < (3, 0):
         return triton.compile(program, target=("cuda", capability))
     from triton.backends.compiler import GPUTarget
@@ -54,7 +58,8 @@ def _compile(kernel: Any, capability: int) -> Any:
     return triton.compile(program, target=GPUTarget("cuda", capability, 32))
 
 
-def triton_cubin(context: Context) -> Details:
+def cubins(context: Context, kernel: Any, signature: dict[str, str], constants: dict[str, int]) -> Details:
+    """Compile a triton kernel for each target."""
     import triton
 
     wanted = targets(context)
@@ -62,12 +67,10 @@ def triton_cubin(context: Context) -> Details:
         device.start(context)
     elif triton.__version__.startswith("2."):
         _offer_driver_stub(context)
-    from .triton_source import softmax
-
     sizes = {}
     for target in wanted:
         number = target.replace(".", "")
-        made = _compile(softmax, int(number)).asm
+        made = _compile(kernel, signature, constants, int(number)).asm
         require(
             made["cubin"][:4] == b"\x7fELF" and f".target sm_{number}" in made["ptx"],
             f"triton made no cubin for compute capability {target}",
@@ -75,6 +78,12 @@ def triton_cubin(context: Context) -> Details:
         sizes[target] = len(made["cubin"])
     _require_new(context, "*.cubin", "triton")
     return {"targets": wanted, "cubin_bytes": sizes}
+
+
+def triton_cubin(context: Context) -> Details:
+    from .triton_source import softmax
+
+    return cubins(context, softmax, _SIGNATURE, {"BLOCK": _BLOCK})
 
 
 def _require_new(context: Context, pattern: str, what: str) -> None:

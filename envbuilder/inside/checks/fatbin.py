@@ -5,12 +5,10 @@ cuobjdump says the same, but a foreign interpreter may not have it, and it takes
 
 from __future__ import annotations
 
-import os
-import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from .context import Failure
+from .elf import opened, unpack
 
 _FATBIN_MAGIC = 0xBA55ED50
 _MACHINE_CODE = 2  # 1 is PTX
@@ -30,29 +28,17 @@ class Cubin(NamedTuple):
         return self.major == major and (self.minor == minor if self.exact else self.minor <= minor)
 
 
-def _unpack(file: BinaryIO, offset: int, layout: str) -> tuple[int, ...]:
-    return struct.unpack(layout, os.pread(file.fileno(), struct.calcsize(layout), offset))
-
-
-def _sections(file: BinaryIO) -> dict[bytes, tuple[int, int]]:
-    table, entry_size, count, names_index = _unpack(file, 0x28, "<Q10xHHH")
-    headers = [_unpack(file, table + number * entry_size, "<I20xQQ") for number in range(count)]
-    _, names_offset, names_size = headers[names_index]
-    names = os.pread(file.fileno(), min(names_size, 1 << 24), names_offset)
-    return {names[name : names.index(b"\0", name)]: (offset, size) for name, offset, size in headers}
-
-
 def _fatbins(file: BinaryIO, offset: int, end: int) -> list[set[Cubin]]:
     found = []
     while offset + 16 <= end:
-        magic, header_size, size = _unpack(file, offset, "<I2xHQ")
+        magic, header_size, size = unpack(file, offset, "<I2xHQ")
         if magic != _FATBIN_MAGIC or header_size < 16:  # padding
             offset += 8
             continue
         entry, offset = offset + header_size, offset + header_size + size
         cubins = set()
         while entry < offset:
-            kind, entry_header, entry_size, architecture, flags = _unpack(file, entry, "<H2xIQ12xI8xQ")
+            kind, entry_header, entry_size, architecture, flags = unpack(file, entry, "<H2xIQ12xI8xQ")
             if kind == _MACHINE_CODE:
                 cubins.add(Cubin(architecture // 10, architecture % 10, bool(flags & _ONE_GPU_ONLY)))
             entry += max(entry_header, 48) + entry_size
@@ -62,11 +48,6 @@ def _fatbins(file: BinaryIO, offset: int, end: int) -> list[set[Cubin]]:
 
 def read(path: Path) -> list[set[Cubin]]:
     """One set for each CUDA source file that was linked in. PTX does not count: a driver may refuse it."""
-    try:
-        with path.open("rb") as file:
-            if file.read(5) != b"\x7fELF\x02":
-                raise ValueError
-            offset, size = _sections(file).get(b".nv_fatbin", (0, 0))
-            return _fatbins(file, offset, offset + size)
-    except (struct.error, ValueError, IndexError, OverflowError):
-        raise Failure(f"{path} is truncated or is not a shared library (invalid ELF header)") from None
+    with opened(path) as (file, sections):
+        offset, size = sections.get(b".nv_fatbin", (0, 0))
+        return _fatbins(file, offset, offset + size)
