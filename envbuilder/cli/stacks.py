@@ -27,19 +27,24 @@ def _describe(verdict: "Verdict", with_extras: bool) -> str:
 
     stack = verdict.stack
     if not verdict.ok:
-        lines = [f"No: {summary(stack)}", ""]
+        lines = [f"No: {verdict.headline()}", ""]
         for problem in verdict.problems:
             lines += [f"- {problem.message}", f"  [{problem.rule}] Source: {problem.source}"]
+        lines += [f"Asked for: {origin}" for origin in verdict.origins]
         return "\n".join([*lines, "", verdict.advice()])
     source = "PyPI" if stack.torch_source == "pypi" else "PyTorch's index"
     lines = [
-        f"Yes: {summary(stack)}",
+        f"Yes{', for the stack' if verdict.unjudged else ''}: {summary(stack)}",
         f"  with     gcc {stack.gcc}, numpy {stack.numpy}, torch from {source}",
         f"  targets  {', '.join(stack.gpus)}",
         f"  level    {verdict.level}: {_MEANINGS[verdict.level]}",
     ]
     if with_extras:
-        lines.append("  extras   not solved yet, and no part of that level: `envbuilder lock` solves them")
+        lines.append(
+            "  extras   no part of that level: `envbuilder lock` solves them, and may change the row"
+        )
+    if verdict.unjudged:
+        lines.append(f"  unjudged {', '.join(verdict.unjudged)}")
     if verdict.fallback:
         lines.append(f"  fallback {verdict.fallback.id}, where PyTorch's index cannot be reached")
     lines += [f"warning: {warning.message} [{warning.rule}]" for warning in verdict.warnings]

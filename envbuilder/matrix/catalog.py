@@ -1,7 +1,8 @@
 """Every version that the matrix knows, and the stack that an id stands for."""
 
+import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 from envbuilder.matrix.data import Row, StacksFile, Tables
@@ -48,7 +49,7 @@ def facts_of(stack: Stack) -> dict[str, str]:
 
 def distance(first: str, second: str) -> int:
     """How far apart two versions are, a major outweighing any minor."""
-    left, right = ((*key(version), 0, 0)[:3] for version in (first, second))
+    left, right = ((*key(version), 0, 0, 0)[:3] for version in (first, second))
     return abs(sum((a - b) * weight for a, b, weight in zip(left, right, (10_000, 100, 1), strict=True)))
 
 
@@ -86,6 +87,10 @@ class Catalog:
 
     def column(self, field: str, version: str, name: str) -> str:
         return self._tables[field].get(version, {}).get(name, "")
+
+    def released(self, field: str, version: str) -> str:
+        """The day, or a text that sorts after every day."""
+        return self.column(field, version, "released") or "later"
 
     def _row_facts(self, row: Row) -> dict[str, str]:
         build = row.torch_cuda or row.cuda
@@ -140,11 +145,20 @@ class Catalog:
             self._orders[field, first, spec] = sorted(versions, key=rank)
         return self._orders[field, first, spec]
 
-    def pick(self, facts: dict[str, str], field: str, choices: Iterable[str]) -> None:
-        """Set the field to the first choice that breaks no rule, or else to the one that breaks fewest."""
+    def pick(
+        self,
+        facts: dict[str, str],
+        field: str,
+        choices: Iterable[str],
+        also: Callable[[Facts], Sized] = lambda _: (),
+    ) -> None:
+        """Set the field to the first choice that breaks no rule, or else to the one that breaks fewest.
+
+        `also` gives further problems to count.
+        """
         best, fewest = "", float("inf")
         for facts[field] in choices:
-            count = len(self.rules.problems(facts, field))
+            count = len(self.rules.problems(facts, field)) + len(also(facts))
             if count == 0:
                 return
             if count < fewest:
@@ -187,11 +201,18 @@ class Catalog:
 
         return ascending([target for target in targets if works(target)] or targets[:1])
 
+    def unknown(self, asked: Mapping[str, str]) -> dict[str, str]:
+        """For each field whose spec no known version meets, the known version that is nearest to it."""
+        return {
+            field: min(self.known[field], key=functools.partial(distance, re.split("[,+]", spec)[0]))
+            for field, spec in asked.items()
+            if field in self.known and not any(accepts(field, spec, v) for v in self.known[field])
+        }
+
     def require_known(self, asked: Mapping[str, str]) -> None:
-        for field, spec in asked.items():
-            if field in self.known and not any(accepts(field, spec, v) for v in self.known[field]):
-                known = ", ".join(reversed(self.known[field]))
-                raise BadInput(f"Unknown version of {label(field)}: {spec}.", hint=f"Known: {known}.")
+        for field in self.unknown(asked):
+            known = ", ".join(reversed(self.known[field]))
+            raise BadInput(f"Unknown version of {label(field)}: {asked[field]}.", hint=f"Known: {known}.")
 
     def is_id(self, text: str) -> bool:
         return _ID.fullmatch(text.strip().lower()) is not None

@@ -1,6 +1,7 @@
 """The matrix: its rows, and the answers it gives to requests."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -8,11 +9,20 @@ from envbuilder.certificate import evidence
 from envbuilder.matrix import data
 from envbuilder.matrix.catalog import SUFFIXES, Catalog, facts_of
 from envbuilder.matrix.gpus import GpuNames, ascending
-from envbuilder.matrix.request import accepts, label, parse_driver, requested
+from envbuilder.matrix.packages import load_package
+from envbuilder.matrix.request import accepts, label, name_of, parse_driver, requested
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Problem, Rules, holds
 from envbuilder.matrix.search import Machine, Search, clashes
-from envbuilder.matrix.stack import Request, Specs
-from envbuilder.matrix.verdict import MatrixRow, MatrixRows, Verdict, fits_a_command, make_command
+from envbuilder.matrix.stack import Extras, Origin, Request, Specs
+from envbuilder.matrix.verdict import (
+    MatrixRow,
+    MatrixRows,
+    Verdict,
+    command_with,
+    fits_a_command,
+    make_command,
+    overrides_for,
+)
 from envbuilder.matrix.versions import is_spans, within
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.paths import matrices_dir
@@ -108,7 +118,15 @@ class Matrix:
         return Machine(ascending(gpu.capability for gpu in host.gpus), driver or host.driver or "")
 
     def _search(self, request: Request, host: Hardware) -> Search:
-        wanted = requested(request)
+        wanted, unknown = requested(request), []
+        for field, nearest in self.catalog.unknown(wanted).items():
+            if origins := request.origins_of(field):
+                unknown.append(self._unknown(origins[0], nearest))
+                wanted[field] = f"=={nearest}"
+                if (
+                    field in SUFFIXES
+                ):  # a row's own version has been built, and the nearest may never have been
+                    del wanted[field]
         self.catalog.require_known(wanted)
         if request.id is not None:
             stack = self.stack(request.id)
@@ -120,26 +138,46 @@ class Matrix:
                     )
             wanted = {field: f"=={getattr(stack, field)}" for field in ("torch", "cuda", "python", *SUFFIXES)}
             wanted |= {"torch_cuda": stack.torch_cuda, "torch_source": stack.torch_source}
-        return Search(self.catalog, wanted, self._machine(request, host), request.extras, self._failed)
+        return Search(
+            self.catalog, wanted, self._machine(request, host), request.extras, self._failed, tuple(unknown)
+        )
+
+    def _unknown(self, origin: Origin, nearest: str) -> Problem:
+        oldest, name = self.catalog.known[origin.name][-1], label(origin.name)
+        if nearest == oldest:
+            message = f"{origin} is too old: envbuilder starts at {name} {oldest}."
+        else:
+            message = f"{origin} is no release that this envbuilder knows. The nearest is {name} {nearest}."
+        return Problem(rule="unknown-version", message=message, source="matrices/versions.toml")
 
     def _refuse(self, search: Search, request: Request) -> Verdict:
         stack = search.as_asked()
-        nearest = search.nearest(stack)
+        nearest, problems = search.nearest(stack), tuple(search.problems(stack))
+        said = " ".join(p.message for p in problems if p not in search.unknown).lower()
+        origins = tuple(str(origin) for origin in request.origins if re.search(rf"\b{origin.name}\b", said))
         verdict = Verdict(
-            ok=False, stack=stack, level=self.level_of(stack), problems=tuple(search.problems(stack))
+            ok=False, stack=stack, level=self.level_of(stack), problems=problems, origins=origins
         )
         if nearest is None:
             return verdict
         unpinned = clashes(self.rules, facts_of(nearest), request.extras)
+        overrides = overrides_for(nearest, request, unpinned)
         command = make_command(nearest, request, named_gpus=search.machine.named, unpinned=unpinned)
+        if overrides and request.arguments:
+            command = command_with("make", request, overrides)
         return verdict.model_copy(
             update={
                 "nearest": nearest,
                 "nearest_level": self.level_of(nearest),
                 "command": command,
-                "lacks_extras": not fits_a_command(request.extras),
+                "overrides": overrides,
+                "lacks_extras": not fits_a_command(request.extras) and not (overrides and request.arguments),
             }
         )
+
+    def candidates(self, request: Request, host: Hardware) -> list[Stack]:
+        """Every stack that meets the request and passes the rules, best first."""
+        return list(self._search(request, host).working())
 
     def _choices(self, search: Search) -> tuple[Stack | None, Stack | None]:
         """The first choice and, if that needs PyTorch's index, the one from PyPI."""
@@ -164,15 +202,26 @@ class Matrix:
         stack, fallback = self._choices(search)
         if stack is None:
             return self._refuse(search, request)
+        # The extras have a say in the row, so a command that names one might not lock.
+        open_ended = bool(request.arguments and request.extras.wheels)
+        command = make_command(stack, request, named_gpus=search.machine.named)
         return Verdict(
             ok=True,
             stack=stack,
             level=self.level_of(stack),
             warnings=(*self.rules.warnings(search.machine.facts(stack)), *self._old_glibc(host)),
-            command=make_command(stack, request, named_gpus=search.machine.named),
-            lacks_extras=not fits_a_command(request.extras),
+            command=command_with("make", request, ()) if open_ended else command,
+            lacks_extras=not open_ended and not fits_a_command(request.extras),
+            unjudged=self._unjudged(stack, request.extras),
             fallback=fallback,
         )
+
+    def _unjudged(self, stack: Stack, extras: Extras) -> tuple[str, ...]:
+        """The extras of which neither a rule nor a package's file says anything, and all from a URL."""
+        ruled = {limit.package for limit in self.rules.limits(facts_of(stack))}
+        texts = {name_of(text): text for text in (*extras.wheels, *extras.conda, *extras.exported)}
+        judged = {name for name in texts if name in ruled or load_package(name).limits}
+        return tuple(sorted(name for name, text in texts.items() if name not in judged or "@" in text))
 
     def _old_glibc(self, hardware: Hardware) -> list[Problem]:
         floor = self._stacks.glibc
@@ -223,8 +272,7 @@ class Matrix:
             spec = package + ",".join(specifiers)
             if package in conda:
                 conda[conda.index(package)] = spec
-            else:
-                constraints.append(spec)
+            constraints.append(spec)
         return Specs(
             conda=tuple(conda),
             wheels=tuple(wheels),

@@ -91,6 +91,11 @@ def parse_driver(text: str) -> str:
     return match[1]
 
 
+def name_of(spec: str) -> str:
+    """The package of a requirement or a conda spec, as PyPI normalises names."""
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", spec.strip())[0]).lower()
+
+
 def exact(requirement: "Requirement") -> str | None:
     """The one version that a requirement allows."""
     pins = (part.version for part in requirement.specifier if part.operator in ("==", "==="))

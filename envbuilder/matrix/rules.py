@@ -29,6 +29,8 @@ PACKAGES = (
 SEVERAL = ("target", "device", "gpu")
 UNKNOWN: Mapping[str, str] = dict.fromkeys((*PACKAGES, *SEVERAL, "driver", "glibc"), "")
 
+NO_TOOLCHAIN = "toolkit-nvcc"  # the one rule about what envbuilder can make, not about what can work
+
 Facts = Mapping[str, str]  # every name in UNKNOWN; an empty value is not known, and breaks no rule
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?:\.(\w+))?\}")

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from envbuilder.matrix.catalog import SUFFIXES, Base, Catalog, base_of, distance, facts_of
 from envbuilder.matrix.gpus import ascending
-from envbuilder.matrix.request import accepts, overlap, specified
-from envbuilder.matrix.rules import Facts, Problem, Rules
+from envbuilder.matrix.packages import load_package
+from envbuilder.matrix.request import accepts, exact, overlap, specified
+from envbuilder.matrix.rules import NO_TOOLCHAIN, Facts, Limit, Problem, Rules
 from envbuilder.matrix.stack import Extras
-from envbuilder.matrix.versions import key
+from envbuilder.matrix.versions import key, minor
 from envbuilder.support.stack import Stack, serves
 
 # What it costs to give up each part of a request. A site that chose a source may have no other.
@@ -48,11 +49,26 @@ class Machine:
 
 
 def clashes(rules: Rules, facts: Facts, extras: Extras) -> dict[str, Problem]:
-    """The user's own pins that the stack rules out, by package."""
+    """The user's own requirements that the stack, or the limits in a package's file, rule out. By package."""
     wanted = specified(extras)
+    if not wanted:
+        return {}
+    # A stack's numpy is only a preference.
+    versions = {name: version for name, version in facts.items() if version and name != "numpy"}
+    versions |= {name: pin for name, found in wanted.items() for pin in map(exact, found) if pin}
+    limits = rules.limits(facts) + [
+        Limit(
+            name,
+            limit.versions,
+            Problem(rule=f"{name}-limit", message=f"{name}: {limit.reason}", source=limit.source),
+        )
+        for name in wanted
+        for limit in load_package(name).limits
+        if limit.applies(versions)
+    ]
     return {
         limit.package: limit.why.model_copy(update={"message": f"{limit.why.message} You ask for {pin}."})
-        for limit in (rules.limits(facts) if wanted else ())
+        for limit in limits
         for pin in wanted.get(limit.package, ())
         if not overlap(str(pin.specifier), limit.specifier)
     }
@@ -102,12 +118,26 @@ class Search:
     machine: Machine
     extras: Extras
     failed: Callable[[str], bool]  # whether a row's only results are failures
+    unknown: tuple[Problem, ...] = ()  # a project's versions that the matrix lacks, so that nothing works
+
+    @functools.cached_property
+    def _day(self) -> str:
+        """torch is taken from the extras' day, or from that of a DeepSpeed that is held back."""
+        known = self.catalog.known["deepspeed"]
+        newest = next(version for version in known if self._wants("deepspeed", version))
+        held = newest != known[0] and newest not in {row.deepspeed for row in self.catalog.rows}
+        return self.extras.as_of or (self.catalog.released("deepspeed", newest) if held else "later")
+
+    def _lateness(self, base: Base) -> str:
+        """The day on which this torch's minor came out, if that is after the project's."""
+        released = self.catalog.released("torch", f"{minor(base.torch)}.0")
+        return released if released > self._day else ""
 
     def _wants(self, field: str, version: str) -> bool:
         return field not in self.asked or accepts(field, self.asked[field], version)
 
     def _bases(self) -> list[Base]:
-        """The pairings that the request allows, best first. Within a tier, one with a fitting row leads."""
+        """The pairings that the request allows, best first. Within a tier, a fitting row of its time leads."""
         asked = self.asked
         bases, rows = _pairings(self.catalog, *(asked.get(field) for field in Base._fields))
         fitting = {
@@ -116,7 +146,7 @@ class Search:
             if all(accepts(field, spec, getattr(row, field)) for field, spec in asked.items())
             and ("torch" in asked or not self.failed(row.id))
         }
-        return sorted(bases, key=lambda base: (_tier(base), base not in fitting))
+        return sorted(bases, key=lambda base: (_tier(base), self._lateness(base), base not in fitting))
 
     def _start(self, base: Base) -> dict[str, str]:
         machine = self.machine
@@ -140,13 +170,18 @@ class Search:
                 return wanted
             return wanted + catalog.choices(field, wanted[0] if field == "python" else first)
 
+        def new_clashes(trial: Facts) -> set[str]:
+            return clashes(catalog.rules, trial, self.extras).keys() - settled
+
+        settled = clashes(catalog.rules, facts, self.extras)
         for field in SUFFIXES:  # an exact pin has a say in the choice of Python
             if not yielding and field in self.asked and len(only := choices(field, "0")) == 1:
                 facts[field] = only[0]
         catalog.pick(facts, "python", choices("python", catalog.model(base)["python"]))
         defaults = catalog.defaults(base, facts["python"])
         for field in ("triton", "deepspeed", "bitsandbytes"):
-            catalog.pick(facts, field, choices(field, defaults[field]))
+            # The extras have a say: pydantic 1 calls for an older DeepSpeed.
+            catalog.pick(facts, field, choices(field, defaults[field]), new_clashes)
         return self.machine.aim(catalog.stack(facts))
 
     def _judge(self, facts: Facts) -> list[Problem]:
@@ -154,7 +189,8 @@ class Search:
         return [*rules.problems(facts), *clashes(rules, facts, self.extras).values()]
 
     def problems(self, stack: Stack) -> list[Problem]:
-        return self._judge(self.machine.facts(stack))
+        found = self._judge(self.machine.facts(stack))
+        return [*self.unknown, *(p for p in found if not self.unknown or p.rule == NO_TOOLCHAIN)]
 
     def working(self) -> Iterator[Stack]:
         """The stacks that meet the request and pass every rule, best first."""
@@ -194,7 +230,8 @@ class Search:
             away = distance(base.torch, meant.torch) // 100 if "torch" in self.asked else 0
             toolkit = distance(base.cuda, meant.cuda) if "cuda" in self.asked else 0
             newest = [-part for part in key(base.torch)]
-            return base not in rows, base.torch_source != "pypi", away, toolkit, _tier(base), newest, base
+            plain = (base not in rows, base.torch_source != "pypi")
+            return *plain, away, toolkit, _tier(base), self._lateness(base), newest, base
 
         best, least = None, float("inf")
         for floor, _, base in sorted(

@@ -1,10 +1,10 @@
 """What the matrix returns: its rows, and the verdict on a request."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from envbuilder.matrix.request import specified
-from envbuilder.matrix.rules import Problem
+from envbuilder.matrix.request import accepts, requested, specified
+from envbuilder.matrix.rules import NO_TOOLCHAIN, Problem
 from envbuilder.matrix.stack import Extras, Request
 from envbuilder.matrix.versions import build_tag
 from envbuilder.support.errors import Refused
@@ -45,6 +45,19 @@ class Verdict(Record):
     command: str | None = None  # makes `stack` when ok, and else `nearest`
     lacks_extras: bool = False  # the user's extras are too many for `command`
     fallback: Stack | None = None  # what `make` takes if PyTorch's index cannot be reached
+    origins: tuple[str, ...] = ()  # the requirements that the problems are about, and where each is
+    overrides: tuple[str, ...] = ()  # what --override takes to get `nearest`
+    unjudged: tuple[str, ...] = ()  # the extras that the matrix can say nothing about
+
+    def headline(self) -> str:
+        rules = {problem.rule for problem in self.problems}
+        if rules == {NO_TOOLCHAIN}:
+            return f"{summary(self.stack)} are compatible, but envbuilder has no CUDA {self.stack.cuda} toolchain"
+        return (
+            "No stack has these versions"
+            if "unknown-version" in rules
+            else f"{summary(self.stack)} cannot work"
+        )
 
     def advice(self) -> str:
         extras = "\nAdd your -r and --with, without any pin that clashes." if self.lacks_extras else ""
@@ -58,7 +71,8 @@ class Verdict(Record):
 
     def refusal(self) -> Refused:
         reasons = "".join(f"\n  - {problem.message} [{problem.rule}]" for problem in self.problems)
-        return Refused(f"{summary(self.stack)} cannot work:{reasons}", hint=self.advice())
+        origins = f"\nAsked for: {', '.join(self.origins)}." if self.origins else ""
+        return Refused(f"{self.headline()}:{reasons}{origins}", hint=self.advice())
 
 
 def summary(stack: Stack) -> str:
@@ -83,4 +97,26 @@ def make_command(stack: Stack, request: Request, *, named_gpus: bool, unpinned: 
     loose = {str(pin): name for name in unpinned for pin in specified(extras).get(name, ())}
     for wheel in extras.wheels:
         words += ["--with", loose.get(wheel, wheel)]
+    return shlex.join(words)
+
+
+def overrides_for(stack: Stack, request: Request, unpinned: Iterable[str]) -> tuple[str, ...]:
+    """What sets aside all that a project says against this stack. Nothing, if a flag is against it too."""
+    against = {
+        "torch" if field == "torch_cuda" else field
+        for field, spec in requested(request).items()
+        if not accepts(field, spec, getattr(stack, field))
+    }
+    if request.id or any(
+        not request.origins_of(field) or f"--{field}" in request.arguments for field in against
+    ):
+        return ()
+    return (*(f"{field}=={getattr(stack, field)}" for field in sorted(against)), *unpinned)
+
+
+def command_with(verb: str, request: Request, overrides: Iterable[str], without: Iterable[str] = ()) -> str:
+    """The user's own command, with more flags. Of two overrides for one package, the last counts."""
+    words = ["envbuilder", verb, *request.arguments] if request.arguments else []
+    for flag, values in (("--override", overrides), ("--without", without)):
+        words += [word for value in values for word in (flag, value)]
     return shlex.join(words)

@@ -4,10 +4,11 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from envbuilder.inside.arch import MACHINE
@@ -52,7 +53,10 @@ class Resolver:
     log: Path
     variables: dict[str, str] = field(default_factory=dict)
     # (name, version) -> requirements, for sdists whose setup.py cannot run before torch is there
-    declared: dict[tuple[str, str], Sequence[str]] = field(default_factory=dict)
+    declared: dict[tuple[str, str], Sequence[str]] = field(default_factory=dict)  # version "": any
+    raised: str = ""  # a newer glibc, for packages that have no wheel for `glibc`
+    forced: Sequence[str] = ()  # in place of whatever any package says of them
+    excluded: Sequence[str] = ()  # names that are left out, with all that they need
 
     def attempt(
         self,
@@ -68,10 +72,13 @@ class Resolver:
             files = {
                 "requirements.in": "\n".join(requirements),
                 "stack.txt": "\n".join(constraints),
-                "uv.toml": "".join(
-                    f"[[dependency-metadata]]\nname = {json.dumps(package)}\nversion = {json.dumps(version)}\n"
-                    f"requires-dist = {json.dumps(list(needs))}\n"
-                    for (package, version), needs in self.declared.items()
+                "uv.toml": f"override-dependencies = {json.dumps(list(self.forced))}\n"
+                + f"exclude-dependencies = {json.dumps(list(self.excluded))}\n"
+                + "".join(
+                    f"[[dependency-metadata]]\nname = {json.dumps(package)}\n"
+                    + (f"version = {json.dumps(version)}\n" if version else "")
+                    + f"requires-dist = {json.dumps(list(needs))}\n"
+                    for (package, version), needs in list(self.declared.items())
                 ),
                 # uv keeps the versions in an existing output file where it can.
                 "pylock.toml": 'lock-version = "1.0"\ncreated-by = "envbuilder"\n'
@@ -94,18 +101,21 @@ class Resolver:
                 "--no-header",
             ]
             command += ["--python", sys.executable, "--python-version", self.python, "--python-platform"]
-            command += [f"{MACHINE}-manylinux_{self.glibc.replace('.', '_')}", *options]
+            command += [f"{MACHINE}-manylinux_{(self.raised or self.glibc).replace('.', '_')}", *options]
             finished = run_uv(
                 command, self.sources, self.log, variables=self.variables, config=scratch / "uv.toml"
             )
             return list(read_toml(scratch / "pylock.toml").get("packages", [])) if finished.ok else finished
 
+    def look_up(self, requirements: Sequence[str], *options: str) -> list[PylockTable] | process.Finished:
+        """A release for each requirement, from the index's pages alone: nothing is downloaded or run."""
+        nothing = {(Requirement(text).name, ""): () for text in requirements}
+        alone = replace(self, declared={**nothing}, forced=(), excluded=())
+        return alone.attempt(requirements, options=["--no-deps", *options])
+
     def locate_sdist(self, name: str, version: str) -> PylockTable:
         """Find a release's sdist on this machine's index, without running it."""
-        alone = Resolver(
-            self.python, self.glibc, self.sources, self.log, self.variables, {(name, version): ()}
-        )
-        found = alone.attempt([f"{name}=={version}"], options=["--no-deps", "--no-binary", name])
+        found = self.look_up([f"{name}=={version}"], "--no-binary", name)
         if isinstance(found, process.Finished):
             raise failure(f"looking up {name} {version}", found.output, self.log)
         return found[0]
