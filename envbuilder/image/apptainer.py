@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from envbuilder import host
@@ -30,8 +30,10 @@ def program() -> str:
     return found
 
 
-def _run(doing: str, *arguments: str | Path, env: Mapping[str, str] | None = None) -> None:
-    finished = process.run([program(), *arguments], env=env)
+def _run(
+    doing: str, *arguments: str | Path, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> None:
+    finished = process.run([program(), *arguments], env=env, cwd=cwd)
     if not finished.ok:
         raise Unavailable(f"Apptainer failed while {doing}: {last_line(finished)}")
 
@@ -44,23 +46,13 @@ def check_destination(path: Path) -> None:
         raise BadInput(f"The folder {path.parent} does not exist.")
 
 
-def pull(
-    reference: str,
-    config_digest: str,
-    path: Path,
-    reporter: Reporter,
-    *,
-    plain_http: bool,
-    login: tuple[str, str] | None,
-) -> None:
-    """The file appears whole or not at all. Apptainer checks every layer against the reference's digest."""
+def convert(download: Callable[[Path], None], config_digest: str, path: Path, reporter: Reporter) -> None:
+    """`download` writes the image as an OCI layout. The file appears whole or not at all."""
     if path.exists() and origin(path) == config_digest:
         reporter.say(f"{path} already holds this image.")
         return
     environment = dict(os.environ)
-    if login:
-        environment |= {"APPTAINER_DOCKER_USERNAME": login[0], "APPTAINER_DOCKER_PASSWORD": login[1]}
-    options = ["--no-https"] if plain_http else []
+    options = []
     if "--mksquashfs-args" in process.run([program(), "build", "--help"]).output:
         options += ["--mksquashfs-args", _QUICK]
     with (
@@ -69,8 +61,10 @@ def pull(
     ):
         environment.setdefault("APPTAINER_TMPDIR", scratch)  # a login node's /tmp is too small
         partial, note = Path(scratch, "image.sif"), Path(scratch, "envbuilder.json")
-        source = f"docker://{reference}"
-        _run(f"pulling {reference}", "build", "--disable-cache", *options, partial, source, env=environment)
+        download(Path(scratch, "layout"))
+        # By a relative name: Apptainer would take a colon in the path for the start of a tag.
+        build = ["build", "--disable-cache", *options, partial.name, "oci:layout"]
+        _run("converting the image", *build, env=environment, cwd=Path(scratch))
         note.write_text(json.dumps({_NOTE_KEY: config_digest}))
         _run("noting the image's digest", "sif", "add", "--datatype", _GENERIC_JSON, partial, note)
         partial.replace(path)

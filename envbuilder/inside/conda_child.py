@@ -1,4 +1,4 @@
-"""Solve or install the conda layer with py-rattler: `conda_child.py RESULT < JOB`, both JSON.
+"""Solve or install the conda layer with py-rattler: `python THIS_FOLDER conda_child RESULT < JOB`, both JSON.
 
 It runs apart from envbuilder and reports through a file, because py-rattler can crash as the interpreter
 exits. Like uv, it is a tool that the installer starts: the one file here that needs more than the standard library.
@@ -11,12 +11,16 @@ import json
 import os
 import re
 import sys
+import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import rattler
-from rattler import networking
+from rattler import networking, package_streaming
+
+from . import stall
 
 Json = dict[str, Any]
 
@@ -63,9 +67,39 @@ def _describe(record: rattler.RepoDataRecord) -> Json:
     }
 
 
+async def _withdrawn(job: Json, filename: str) -> list[rattler.RepoDataRecord]:
+    """A file that conda-forge marks as broken leaves the index, and can still be downloaded."""
+    channel = str(_channel(job).base_url).rstrip("/")
+    for subdir in (job["platform"], "noarch"):
+        with tempfile.TemporaryDirectory() as scratch:
+            url, path = f"{channel}/{subdir}/{filename}", Path(scratch, filename)
+            try:
+                await package_streaming.download_to_path(_client(job), url, path)
+            except Exception as error:
+                if re.search(r"\b40[34] [A-Z]", str(error)):
+                    continue
+                raise
+            return [
+                rattler.RepoDataRecord(
+                    await rattler.RepoDataRecord.from_package_archive(path), filename, url, channel
+                )
+            ]
+    return []
+
+
 async def solve(job: Json) -> list[Json]:
+    try:
+        return await _solve(job, rattler.SourceConfig())
+    except Exception as error:
+        if "shards" not in str(error):
+            raise
+    # Some mirrors answer 400 or 403 for an index in shards, where 404 is meant.
+    return await _solve(job, rattler.SourceConfig(sharded_enabled=False))
+
+
+async def _solve(job: Json, index: rattler.SourceConfig) -> list[Json]:
     """The stack alone, from its pins or as of a date; then with the user's packages, moving it least."""
-    gateway = rattler.Gateway(cache_dir=Path(job["cache"], "repodata"), client=_client(job))
+    gateway = rattler.Gateway(Path(job["cache"], "repodata"), index, client=_client(job))
     where: Json = {"gateway": gateway, "platforms": [job["platform"], "noarch"]}
     where["virtual_packages"] = [
         rattler.GenericVirtualPackage(
@@ -77,6 +111,8 @@ async def solve(job: Json) -> list[Json]:
         names = [filename.rsplit("-", 2)[0] for filename in job["pins"]]
         listed = await gateway.query([_channel(job)], where["platforms"], names, recursive=False)
         stack = [record for subdir in listed for record in subdir if record.file_name in job["pins"]]
+        for filename in set(job["pins"]) - {record.file_name for record in stack}:
+            stack += await _withdrawn(job, filename)
         if unlisted := set(job["pins"]) - {record.file_name for record in stack}:
             return [{"unlisted": filename} for filename in unlisted]
     else:
@@ -124,12 +160,29 @@ async def install(job: Json) -> list[Json]:
     return []
 
 
-if __name__ == "__main__":
+async def unmet(job: Json) -> list[Json]:
+    """The specs that none of the packages meets."""
+    records = [
+        rattler.PackageRecord(name, version, rattler.BuildString(build), 0, job["platform"])
+        for name, version, build in job["packages"]
+    ]
+    return [spec for spec in job["specs"] if not any(map(rattler.MatchSpec(spec).matches, records))]
+
+
+def _give_up_on_a_stall() -> None:
+    """py-rattler's own time limit is for a whole download, which a slow line would break."""
+    if stall.wait_for_stall(os.getpid(), stall.seconds()):
+        print(f"error: the download timed out: nothing arrived for {stall.seconds()} s", flush=True)
+        os._exit(1)
+
+
+def main(result: str) -> None:
+    threading.Thread(target=_give_up_on_a_stall, daemon=True).start()
     request = json.load(sys.stdin)
     status = 0
     try:
-        answer = asyncio.run({"solve": solve, "install": install}[request["action"]](request))
-        Path(sys.argv[1]).write_text(json.dumps(answer))
+        answer = asyncio.run({"solve": solve, "install": install, "unmet": unmet}[request["action"]](request))
+        Path(result).write_text(json.dumps(answer))
     except Exception as error:
         print(f"error: {error}", flush=True)
         status = 1

@@ -24,7 +24,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from . import activation, arch, archives, cuda_home, events, isolation, layout, manifest
+from . import activation, arch, archives, cuda_home, events, isolation, layout, manifest, stall
 
 if TYPE_CHECKING:
     Json = dict[str, Any]
@@ -61,13 +61,19 @@ def uv_variables(cache: Path, index: str | None) -> dict[str, str]:
     return {
         "UV_CACHE_DIR": str(cache),
         "UV_PYTHON_DOWNLOADS": "never",
-        "UV_HTTP_TIMEOUT": "120",
+        "UV_HTTP_TIMEOUT": str(stall.seconds()),
         "UV_LOCK_TIMEOUT": "7200",  # another make may be in the middle of a 3 GB download
         "UV_NO_WRAP": "1",
         "NO_COLOR": "1",
         "GIT_TERMINAL_PROMPT": "0",
         **({"UV_DEFAULT_INDEX": index} if index else {}),
     }
+
+
+def torch_page(index: str, build: str, name: str) -> str:
+    """A package's page of PyTorch's index. A mirror that is laid out otherwise has {build} or {name} in `index`."""
+    page = index.rstrip("/") + ("" if "{" in index else "/{build}/{name}")
+    return page.replace("{build}", build).replace("{name}", name) + "/"
 
 
 def requirement(package: Json, *, by_name: bool = False) -> str:
@@ -191,7 +197,7 @@ class Installer:
         channel = self.environ.get("ENVBUILDER_CONDA_MIRROR") or plan["channel"]
         job = {"action": "install", "packages": plan["conda"], "channel": channel, "platform": arch.PLATFORM}
         job.update(prefix=str(self.prefix), cache=str(self._cache("conda")))
-        command: Command = [sys.executable, INSIDE / "conda_child.py", self.work / "conda-result.json"]
+        command: Command = [sys.executable, INSIDE, "conda_child", self.work / "conda-result.json"]
         environ = {**self.environ, "PYTHONPATH": str(self.rattler)}
         with self.step("Install the conda layer") as step:
             self._retrying(lambda: self.run(_CONDA, command, environ, json.dumps(job)))
@@ -209,14 +215,14 @@ class Installer:
         command: list[str | Path] = ["pip", "install", "--python", self.python, "--no-deps", "--no-build"]
         command += ["--require-hashes", "--link-mode", "hardlink", "-r", "-", *options]
         if given := list(filter(self._is_given, packages)):
-            folders = [f"--find-links={self.files / package['name']}" for package in given]
+            folders = [f"--find-links={(self.files / package['name']).resolve()}" for package in given]
             lines = "\n".join(requirement(package, by_name=True) for package in given)
             self._uv(*command, "--no-index", *folders, stdin=lines)
         if not (packages := [package for package in packages if package not in given]):
             return
         # Only these packages' pages of PyTorch's index, so that its old copies of others cannot win.
-        index = self.environ.get("ENVBUILDER_PYTORCH_INDEX", "").rstrip("/") or plan["torch_index"]
-        pages = ",".join(f"{index}/{package['page']}/" for package in packages if "page" in package)
+        index = self.environ.get("ENVBUILDER_PYTORCH_INDEX") or plan["torch_index"]
+        pages = ",".join(torch_page(index, *p["page"].split("/")) for p in packages if "page" in p)
         variables = {"UV_FIND_LINKS": pages} if pages else {}
         install = functools.partial(
             self._uv, *command, stdin="\n".join(map(requirement, packages)), **variables

@@ -10,9 +10,9 @@ from envbuilder.image import engine, labels, layers
 from envbuilder.image.build import LOCAL_NAME, fixed_tag
 from envbuilder.lock.file import LOCK_NAME, read_lock
 from envbuilder.lock.model import NATIVE, Lock
-from envbuilder.publish.connection import Broken, connect
+from envbuilder.publish.attachments import CERTIFICATE, SBOM, attach, tag_referrers
 from envbuilder.publish.reference import Repository
-from envbuilder.publish.registry import CERTIFICATE, EMPTY, SBOM, Manifest, Registry
+from envbuilder.publish.registry import Manifest, Registry, Rejected, describe
 from envbuilder.publish.sbom import sbom
 from envbuilder.publish.signing import Cosign
 from envbuilder.publish.upload import upload
@@ -87,16 +87,30 @@ def _local(claim: _Claim) -> tuple[engine.Image, Lock]:
 def _published(registry: Registry, claim: _Claim) -> Manifest | None:
     """The image, if an earlier push completed. Then another certificate needs no Docker."""
     manifest = registry.manifest(fixed_tag(claim.stack_id, claim.config_digest))
-    config = manifest.contents.config if manifest else None
-    return manifest if config and config.digest == claim.config_digest else None
+    return manifest if manifest.config_digest == claim.config_digest else None
 
 
 def _upload(registry: Registry, claim: _Claim, reporter: Reporter) -> Manifest:
+    if registry.denial and not registry.tags and not engine.find(claim.config_digest, claim.stack_id):
+        raise registry.denial  # the repository may well have the image
     image, lock = _local(claim)
-    registry.put_bytes(EMPTY, b"{}")  # finds out at once whether this log-in may write
+    bill = sbom(lock, claim.config_digest, image.labels)
+    registry.check_writable(bill)
     manifest = upload(registry, image, claim.stack_id, reporter)
-    registry.attach(manifest, SBOM, "sbom.cdx.json", sbom(lock, claim.config_digest, image.labels))
+    attach(registry, manifest, SBOM, bill)
     return manifest
+
+
+def _move(registry: Registry, manifest: Manifest, tag: str, reporter: Reporter) -> list[str]:
+    """The tag, unless the registry will not let it move."""
+    try:
+        registry.put(manifest, tag)
+    except Rejected as error:
+        if not registry.resolve(tag):
+            raise
+        reporter.say(f"note: the tag {tag} stays on its earlier image. {error.message}")
+        return []
+    return [tag]
 
 
 def _base(claim: _Claim) -> tuple[engine.Image, str]:
@@ -115,30 +129,36 @@ def _publish(
     registry: Registry, claim: _Claim, cosign: Cosign | None, with_base: bool, reporter: Reporter
 ) -> Pushed:
     base = _base(claim) if with_base else None
-    tags = (claim.stack_id, fixed_tag(claim.stack_id, claim.config_digest))
     earlier = _published(registry, claim)
     manifest = earlier or _upload(registry, claim, reporter)
     with reporter.step("Attach the certificate" + (", and sign" if cosign else "")):
-        attached = registry.attach(
-            manifest, CERTIFICATE, CERTIFICATE_FILE, claim.certificate.to_json().encode()
-        )
+        if earlier:
+            tag_referrers(registry, manifest.digest, SBOM)
+        others = tag_referrers(registry, manifest.digest, CERTIFICATE)
+        body = claim.certificate.to_json().encode()
+        attached = attach(registry, manifest, CERTIFICATE, body)
         # The certificate too, or anyone who can write to the registry could raise a signed image's level.
         if cosign:
-            cosign.sign(registry.connection, manifest.digest)
-            cosign.sign(registry.connection, attached)
+            cosign.sign(registry, manifest.digest)
+            cosign.sign(registry, attached)
     # A certificate for an older image does not move the stack's tag back. The fixed tag comes last: it marks the end.
-    for tag in () if earlier else tags:
-        registry.put_manifest(manifest, tag)
-    if base:
-        registry.put_manifest(upload(registry, base[0], claim.stack_id, reporter), base[1])
+    tags = [] if earlier else _move(registry, manifest, claim.stack_id, reporter)
+    tags.append(fixed_tag(claim.stack_id, claim.config_digest))
+    if not earlier:
+        registry.put(manifest, tags[-1])
+    moved = (
+        _move(registry, upload(registry, base[0], claim.stack_id, reporter), base[1], reporter)
+        if base
+        else []
+    )
     repository = registry.repository
     return Pushed(
         image=repository.at(manifest.digest),
-        tags=tuple(map(repository.at, tags[1:] if earlier else tags)),
+        tags=tuple(map(repository.at, tags)),
         level=claim.certificate.level,
-        certificates=len({attached, *registry.referrers(manifest.digest, CERTIFICATE)}),
+        certificates=len({*others, describe("", body)["digest"]}),
         signed=bool(cosign),
-        base=repository.at(base[1]) if base else None,
+        base=repository.at(moved[0]) if moved else None,
     )
 
 
@@ -155,11 +175,11 @@ def push(
         raise BadInput(f"push chooses the tags itself. Give the repository alone: {repository}")
     claim = _claim(folder, required)
     cosign = Cosign(key, "sign") if key is not None else None
-    with connect(repository) as connection:
-        try:
-            return _publish(Registry(connection), claim, cosign, with_base, reporter)
-        except Broken as error:
-            raise Unavailable(
-                f"The push did not finish. {error.message}",
-                hint=f"No tag points at an image without its certificate. {error.hint or 'Run it again.'}",
-            ) from None
+    registry = Registry(repository, writing=True)
+    try:
+        return _publish(registry, claim, cosign, with_base, reporter)
+    except Unavailable as error:
+        raise Unavailable(
+            f"The push did not finish. {error.message}",
+            hint=f"No tag points at an image without its certificate. {error.hint or ''}".strip(),
+        ) from None

@@ -1,213 +1,220 @@
-"""One repository's tags, manifests, blobs and referrers, as the OCI distribution specification has them."""
+"""One repository, read and written through oras, with the log-in and the trust that Docker has for it."""
 
+import contextlib
 import hashlib
-import io
 import json
-import random
+import os
 import re
-import time
-from collections.abc import Mapping
+import tempfile
 from dataclasses import dataclass
-from typing import IO, Annotated, Any
+from pathlib import Path
+from typing import Any
 
-import requests
-from pydantic import ConfigDict, Field, ValidationError
-
-from envbuilder.publish.connection import Broken, Connection
-from envbuilder.publish.reference import DIGEST, TAG
+from envbuilder.image import engine
+from envbuilder.inside import stall
+from envbuilder.publish import oras
+from envbuilder.publish.reference import DIGEST, TAG, Repository
+from envbuilder.sources.site_settings import ca_bundle
+from envbuilder.support import process
 from envbuilder.support.errors import Refused, Unavailable
 from envbuilder.support.files import MEBIBYTE
-from envbuilder.support.record import Record
 
+Json = dict[str, Any]
+
+CERTIFICATES = Path("/etc/docker/certs.d")
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-INDEX = "application/vnd.oci.image.index.v1+json"
 CONFIG = "application/vnd.oci.image.config.v1+json"
-CERTIFICATE = "application/vnd.envbuilder.certificate.v1+json"
-SBOM = "application/vnd.cyclonedx+json"
-SIZE_LIMIT = 4 * MEBIBYTE
-EMPTY = "application/vnd.oci.empty.v1+json"
-_ACCEPT = f"{MANIFEST}, {INDEX}, application/vnd.docker.distribution.manifest.v2+json"
+BYTES = "application/octet-stream"
+_SIZE_LIMIT = 4 * MEBIBYTE
 _ATTEMPTS = 3
-_SETTLE_SECONDS = 0.2
+_PATIENCE = 10  # times a download's: a registry may hash a whole layer before it answers
+_ABSENT = re.compile(r"(?i)not found$|(name|manifest|blob) unknown|status code 404")
+_DENIED = re.compile(r"(?i)status code 40[13]|(unauthorized|denied):|credential (not found|required)")
+_REJECTED = re.compile(r"Error response from registry(?!.*status code 5)")
 
 
-class Descriptor(Record):
-    model_config = ConfigDict(extra="allow")
-
-    mediaType: str
-    digest: Annotated[str, Field(pattern=f"^{DIGEST}$")]
-    size: int
-    artifactType: str | None = None
-
-    def fields(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
+class Rejected(Unavailable):
+    """The registry answered, and said no. Trying again would not help."""
 
 
-class Contents(Record):
-    """What is used of a manifest or an index."""
+class Denied(Rejected):
+    pass
 
-    model_config = ConfigDict(extra="ignore")
 
-    config: Descriptor | None = None
-    layers: tuple[Descriptor, ...] | None = ()
-    manifests: tuple[Descriptor, ...] | None = ()
+class Absent(Rejected):
+    pass
+
+
+def describe(media_type: str, body: bytes) -> Json:
+    return {
+        "mediaType": media_type,
+        "digest": f"sha256:{hashlib.sha256(body).hexdigest()}",
+        "size": len(body),
+    }
 
 
 @dataclass(frozen=True)
 class Manifest:
     body: bytes
-    media_type: str = MANIFEST
 
-    @property
-    def descriptor(self) -> Descriptor:
-        return describe(self.media_type, self.body)
+    @classmethod
+    def of(cls, **fields: object) -> "Manifest":
+        return cls(json.dumps({"schemaVersion": 2, "mediaType": MANIFEST, **fields}).encode())
 
     @property
     def digest(self) -> str:
-        return self.descriptor.digest
+        return str(describe(MANIFEST, self.body)["digest"])
 
     @property
-    def contents(self) -> Contents:
-        """Empty for anything that is no manifest we know."""
-        try:
-            return Contents.model_validate_json(self.body)
-        except ValidationError:
-            return Contents()
+    def blobs(self) -> list[Json]:
+        """The config, then the layers. Empty for anything that is not an image's or an artifact's manifest."""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            fields = json.loads(self.body)
+            blobs = [fields["config"], *fields["layers"]]
+            if all(re.fullmatch(DIGEST, blob["digest"]) for blob in blobs):
+                return blobs
+        return []
+
+    @property
+    def config_digest(self) -> str | None:
+        return self.blobs[0]["digest"] if self.blobs else None
 
 
-def describe(media_type: str, body: bytes) -> Descriptor:
-    return Descriptor(
-        mediaType=media_type, digest=f"sha256:{hashlib.sha256(body).hexdigest()}", size=len(body)
-    )
-
-
-def manifest_of(media_type: str = MANIFEST, **fields: object) -> Manifest:
-    return Manifest(json.dumps({"schemaVersion": 2, "mediaType": media_type, **fields}).encode(), media_type)
+def _may_be_plain(host: str) -> bool:
+    """Docker's rule: on loopback, or where its settings say so."""
+    if re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1])(:\d+)?", host):
+        return True
+    try:
+        return engine.info()["RegistryConfig"]["IndexConfigs"][host]["Secure"] is False
+    except (Unavailable, KeyError, TypeError):
+        return False
 
 
 class Registry:
-    """Whatever is fetched by digest is checked against it."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection, self.repository = connection, connection.repository
-
-    def _body(self, response: requests.Response) -> bytes:
-        body = b""
-        with self.connection.reading(), response:
-            for chunk in response.iter_content(MEBIBYTE):
-                body += chunk
-                if len(body) > SIZE_LIMIT:
-                    raise Refused(f"{self.repository} holds a document over {SIZE_LIMIT // MEBIBYTE} MiB.")
-        return body
-
-    def _ask(
-        self, method: str, path: str, *, absent: tuple[int, ...] = (), **options: Any
-    ) -> requests.Response:
-        response = self.connection.request(method, path, **options)
-        if response.ok or response.status_code in absent:
-            return response
-        said = re.findall(r'"message": ?"([^"]{1,300})', self._body(response).decode(errors="replace"))
-        kind = Broken if response.status_code >= 500 else Unavailable
-        raise kind(f"{self.repository} answered {response.status_code}: {(said or [response.reason])[0]}")
-
-    def _checked(self, response: requests.Response, name: str) -> bytes:
-        body = self._body(response)
-        if ":" in name and describe("", body).digest != name:
-            raise Refused(f"{self.repository} serves other content under the digest {name}.")
-        return body
-
-    def _pages(self, path: str | None, *, absent: tuple[int, ...]) -> list[bytes] | None:
-        pages = []
-        while path:
-            response = self._ask("GET", path, absent=absent)
-            pages.append(self._body(response))
-            if not response.ok:
-                return None
-            path = response.links.get("next", {}).get("url")
-        return pages
-
-    def tags(self) -> list[str]:
+    def __init__(self, repository: Repository, *, writing: bool = False) -> None:
+        self.repository, self.plain_http = repository, False
+        self.denial: Denied | None = None  # the first that was taken for "absent"
+        own = sorted((CERTIFICATES / repository.host).glob("*.crt"))
+        self.environment = {**os.environ, "SSL_CERT_FILE": str(ca_bundle(*own))}
+        # Quay denies a repository that is not there yet, and Artifactory a tag. So a denied read means "absent"
+        # once the log-in has worked, or if a write will follow and tell.
+        self._denied_is_absent = writing or bool(repository.pin)
         try:
-            pages = [json.loads(page) for page in self._pages("tags/list", absent=(404,)) or ()]
-            return [tag for page in pages for tag in page.get("tags") or () if re.fullmatch(TAG, tag)]
-        except (ValueError, AttributeError, TypeError):
-            raise Unavailable(f"{self.repository.host} does not answer as a container registry.") from None
+            self.tags = self._list_tags()
+        except Unavailable as error:
+            if isinstance(error, Rejected) or "x509" in error.message or not _may_be_plain(repository.host):
+                raise
+            self.plain_http = True
+            self.tags = self._list_tags()
+        self._denied_is_absent = writing or bool(self.tags)
 
-    def manifest(self, name: str) -> Manifest | None:
-        response = self._ask("GET", f"manifests/{name}", headers={"Accept": _ACCEPT}, absent=(404,))
-        if not response.ok:
-            response.close()
-            return None
-        return Manifest(self._checked(response, name), response.headers.get("Content-Type", MANIFEST))
+    def _oras(self, *arguments: str | Path, side: str = "") -> str:
+        command = [oras.program(), *arguments, f"--{side}plain-http={str(self.plain_http).lower()}"]
+        silence = stall.seconds() * (_PATIENCE if side == "to-" else 1)
+        finished = process.run(command, env=self.environment, capture=True, stall=silence)
+        if finished.ok:
+            return finished.stdout
+        host = self.repository.host
+        said = next(iter(re.findall(r"(?m)^Error.*", finished.output)), engine.last_line(finished))[:600]
+        message = f"{self.repository}: {'the transfer stalled' if finished.timed_out else said}"
+        if _DENIED.search(said):
+            raise Denied(
+                message, hint=f"Run `docker login {host}`, as an account that may use this repository."
+            )
+        if _ABSENT.search(said):
+            raise Absent(message)
+        if _REJECTED.search(said):
+            raise Rejected(message)
+        if "x509" in said:
+            raise Unavailable(
+                message, hint=f"If it has a CA of its own, put that in {CERTIFICATES / host}/ca.crt."
+            )
+        raise Unavailable(message, hint="Check the registry's name and the network, then run it again.")
+
+    def _look_up(self, *arguments: str | Path) -> str | None:
+        try:
+            return self._oras(*arguments)
+        except Denied as error:
+            if not self._denied_is_absent:
+                raise
+            self.denial = self.denial or error
+        except Absent:
+            pass
+        return None
+
+    def _list_tags(self) -> list[str]:
+        listed = self._look_up("repo", "tags", str(self.repository)) or ""
+        return [tag for tag in listed.split() if re.fullmatch(TAG, tag)]
+
+    def resolve(self, name: str) -> str | None:
+        """A manifest's digest. Docker Hub counts the reads of manifests against a limit, and not these."""
+        return (self._look_up("resolve", self.repository.at(name)) or "").strip() or None
+
+    def _fetch(self, kind: str, name: str) -> bytes | None:
+        """oras checks what it fetches against its digest."""
+        with tempfile.TemporaryDirectory(prefix="envbuilder-") as scratch:
+            path = Path(scratch, kind)
+            if self._look_up(kind, "fetch", "--output", path, self.repository.at(name)) is None:
+                return None
+            if path.stat().st_size > _SIZE_LIMIT:
+                raise Refused(f"{self.repository} holds a document over {_SIZE_LIMIT // MEBIBYTE} MiB.")
+            return path.read_bytes()
+
+    def manifest(self, name: str) -> Manifest:
+        return Manifest(self._fetch("manifest", name) or b"")
 
     def blob(self, digest: str) -> bytes:
-        return self._checked(self._ask("GET", f"blobs/{digest}"), digest)
+        return self._fetch("blob", digest) or b""
 
-    def has_blob(self, digest: str) -> bool:
-        with self._ask("HEAD", f"blobs/{digest}", absent=(404,)) as response:
-            return response.ok
+    def referrers(self, digest: str, kind: str) -> list[str]:
+        answer = self._look_up(
+            "discover", "--format=json", "--artifact-type", kind, self.repository.at(digest)
+        )
+        found = json.loads(answer or "{}")
+        return [entry["digest"] for entry in found.get("manifests") or found.get("referrers") or ()]
 
-    def put_blob(self, digest: str, file: IO[bytes]) -> None:
-        binary = {"Content-Type": "application/octet-stream"}
+    def _copy(self, *arguments: str, side: str) -> None:
+        """Each attempt leaves out the layers that have arrived."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                if not self.has_blob(digest):
-                    place = self._place(self._ask("POST", "blobs/uploads/"))
-                    place = self._place(self._ask("PATCH", place, headers=binary, data=file))
-                    self._ask("PUT", f"{place}{'&' if '?' in place else '?'}digest={digest}").close()
+                self._oras("cp", *arguments, side=side)
                 return
-            except Broken:
-                if not attempts_left:
+            except Unavailable as error:
+                if isinstance(error, Rejected) or not attempts_left:
                     raise
 
-    def _place(self, response: requests.Response) -> str:
-        with response:
-            if "Location" not in response.headers:
-                raise Unavailable(f"{self.repository.host} does not answer as a container registry.")
-            return response.headers["Location"]
+    def put(self, manifest: Manifest, tag: str | None = None, *blobs: bytes | Path) -> None:
+        """Send a manifest, after those of its blobs that the repository lacks. A file is named by its hash."""
+        with tempfile.TemporaryDirectory(prefix="envbuilder-") as scratch:
+            layout = Path(scratch)
+            (store := layout / "blobs/sha256").mkdir(parents=True)
+            for blob in {manifest.body, *blobs}:
+                if isinstance(blob, Path):
+                    (store / blob.name).symlink_to(blob)
+                else:
+                    (store / hashlib.sha256(blob).hexdigest()).write_bytes(blob)
+            index = {"schemaVersion": 2, "manifests": [describe(MANIFEST, manifest.body)]}
+            (layout / "index.json").write_text(json.dumps(index))
+            (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+            target = self.repository.at(tag) if tag else str(self.repository)
+            try:
+                self._copy("--from-oci-layout", f"{layout}@{manifest.digest}", target, side="to-")
+            except Rejected:
+                # Where tags are immutable it may be there already, or only the list of referrers was refused.
+                if not tag or self.resolve(tag) != manifest.digest:
+                    raise
 
-    def put_bytes(self, media_type: str, body: bytes) -> Descriptor:
-        descriptor = describe(media_type, body)
-        self.put_blob(descriptor.digest, io.BytesIO(body))
-        return descriptor
+    def check_writable(self, blob: bytes) -> None:
+        """Before the minutes that packing takes. `blob` is one that will be needed anyway."""
+        try:
+            with tempfile.NamedTemporaryFile(buffering=0) as file:
+                file.write(blob)
+                self._oras("blob", "push", str(self.repository), file.name)
+        except (
+            Denied
+        ):  # that command reads first. `cp` asks for a token to push, for which Quay makes the repository.
+            probe = Manifest.of(config=describe(CONFIG, b"{}"), layers=[describe(BYTES, blob)])
+            self.put(probe, None, b"{}", blob)
 
-    def put_manifest(self, manifest: Manifest, tag: str | None = None) -> Mapping[str, str]:
-        """With no tag, only its digest leads to it."""
-        path, headers = f"manifests/{tag or manifest.digest}", {"Content-Type": manifest.media_type}
-        with self._ask("PUT", path, headers=headers, data=manifest.body) as response:
-            return response.headers
-
-    def _listed_under_tag(self, subject: str) -> list[Descriptor]:
-        """A registry with no referrers API keeps them in an index, under a tag made of the digest."""
-        index = self.manifest(subject.replace(":", "-"))
-        return list(index.contents.manifests or ()) if index else []
-
-    def referrers(self, subject: str, kind: str) -> list[str]:
-        """Both places are read: a repository may have been copied from a registry of the other sort."""
-        pages = self._pages(f"referrers/{subject}", absent=(400, 404, 405, 406)) or ()
-        found = [entry for page in pages for entry in Manifest(page).contents.manifests or ()]
-        found += self._listed_under_tag(subject)
-        return list(dict.fromkeys(entry.digest for entry in found if entry.artifactType == kind))
-
-    def attach(self, subject: Manifest, kind: str, filename: str, body: bytes) -> str:
-        """Add a referrer, and return its digest. The same file is never listed twice."""
-        layer = self.put_bytes(kind, body).fields() | {
-            "annotations": {"org.opencontainers.image.title": filename}
-        }
-        config = self.put_bytes(EMPTY, b"{}").fields()
-        artifact = manifest_of(
-            artifactType=kind, config=config, layers=[layer], subject=subject.descriptor.fields()
-        )
-        if "OCI-Subject" in self.put_manifest(artifact):
-            return artifact.digest
-        entry = artifact.descriptor.model_copy(update={"artifactType": kind})
-        # The index has no lock, and the jobs of several GPUs may push at once: write, wait, and look again.
-        for _ in range(10):
-            listed = self._listed_under_tag(subject.digest)
-            if any(other.digest == artifact.digest for other in listed):
-                return artifact.digest
-            started = time.monotonic()
-            index = manifest_of(INDEX, manifests=[other.fields() for other in (*listed, entry)])
-            self.put_manifest(index, subject.digest.replace(":", "-"))
-            time.sleep((_SETTLE_SECONDS + 2 * (time.monotonic() - started)) * random.uniform(1, 2))
-        raise Unavailable(f"{self.repository} does not keep the list of an image's referrers.")
+    def download(self, digest: str, layout: Path) -> None:
+        self._copy(self.repository.at(digest), "--to-oci-layout", f"{layout}:image", side="from-")

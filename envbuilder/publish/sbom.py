@@ -1,13 +1,17 @@
 """A CycloneDX bill of materials for an image: every locked file, and the OS image below them."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 from envbuilder.image import labels
 from envbuilder.lock.model import CondaPackage, Lock, PythonPackage
+from envbuilder.sources.mirrors import find_sources
+from envbuilder.sources.rattler_tool import call_rattler
 from envbuilder.sources.site_settings import CHANNEL
+from envbuilder.support import cache
 
 
 def _sha256(value: str) -> list[dict[str, str]]:
@@ -59,3 +63,12 @@ def sbom(lock: Lock, config_digest: str, marks: Mapping[str, str]) -> bytes:
         "metadata": {"component": image},
     }
     return json.dumps({**document, "components": components}, indent=1).encode()
+
+
+def lacking_conda(bill: bytes, specs: Sequence[str]) -> list[str]:
+    """The match specs that none of an SBOM's conda packages meets."""
+    found = re.findall(r'"pkg:conda/([\w.-]+)@([\w.%]+)\?build=([\w.%]+)', bill.decode(errors="replace"))
+    job = {"action": "unmet", "specs": specs, "packages": [list(map(unquote, parts)) for parts in found]}
+    return list(
+        call_rattler(job, "reading the conda requirements", find_sources(), cache.part("logs") / "pull.log")
+    )

@@ -1,7 +1,10 @@
-"""Which of a repository's images answers a request here. Only manifests and certificates are read."""
+"""Which of a repository's images suits a request and this host. Registries limit the reads of manifests, so
+the choice is made from tags and certificates, and only the chosen image's manifest is read.
+"""
 
 import functools
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,14 +16,18 @@ from envbuilder.certificate.evidence import meets, parse_certificate, rank
 from envbuilder.certificate.model import Certificate
 from envbuilder.lock.ops import load_ops
 from envbuilder.matrix import Hardware, Matrix, Request, Stack, satisfies
-from envbuilder.matrix.request import parse_driver
+from envbuilder.matrix.request import accepts, parse_driver, requested
 from envbuilder.matrix.versions import key
-from envbuilder.publish.registry import CERTIFICATE, Manifest, Registry
+from envbuilder.publish.attachments import CERTIFICATE, SBOM, attached
+from envbuilder.publish.reference import DIGEST
+from envbuilder.publish.registry import Registry
+from envbuilder.publish.sbom import lacking_conda
 from envbuilder.publish.signing import Cosign
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Refused
 
 _SHOWN = 12
+_NOT_STACKS = ("sha256-", "base-cuda", f"{CERTIFICATE.name}-", f"{SBOM.name}-")
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class Candidate:
     digest: str  # of the image's manifest
     config_digest: str
     created: str
-    artifact: str  # the digest of the certificate's own manifest
+    blob: str  # the certificate's digest
+    artifact: str  # the tag or digest of the manifest that holds it
     certificate: Certificate
     stack: Stack
 
@@ -51,6 +59,11 @@ class Criteria:
         if self.request.driver is not None:
             driver = parse_driver(self.request.driver)
         return Hardware(gpus=named or self.hardware.gpus, driver=driver)
+
+    def rules_out(self, tag: str) -> bool:
+        """By its name alone."""
+        named, wanted = re.match(r"torch(\d+(?:\.\d+)*)-cu", tag), requested(self.request).get("torch")
+        return bool(named and wanted and not accepts("torch", wanted, named[1]))
 
     def lacks(self, candidate: Candidate) -> str | None:
         """What makes it another stack than the one that was asked for."""
@@ -98,49 +111,52 @@ def _created(registry: Registry, config_digest: str) -> str:
         return ""
 
 
-def _certificate(registry: Registry, artifact: str, config_digest: str) -> Certificate:
-    manifest = registry.manifest(artifact)
-    if not (manifest and manifest.contents.layers):
-        raise Refused("its certificate is listed, and is not there")
-    text = registry.blob(manifest.contents.layers[0].digest).decode(errors="replace")
-    certificate = parse_certificate(text, source="its certificate")  # which grades it afresh
-    if certificate.subject.image_digest != config_digest:
-        raise Refused("its certificate is for another image, so the tag was moved or the image replaced")
-    return certificate
-
-
-def _candidates(registry: Registry, tag: str, manifest: Manifest) -> list[Candidate] | str:
+def _candidates(registry: Registry, tag: str, image: str) -> list[Candidate] | str:
     """Or why there are none."""
-    config, reason = manifest.contents.config, "it has no certificate"
-    candidates: list[Candidate] = []
-    if not config:
-        return reason
-    for artifact in registry.referrers(manifest.digest, CERTIFICATE):
-        try:
-            found = _certificate(registry, artifact, config.digest)
+    candidates, reason = [], "it has no certificate"
+    created = functools.cache(functools.partial(_created, registry))
+    for blob, artifact in attached(registry, image, CERTIFICATE).items():
+        try:  # which grades it afresh
+            found = parse_certificate(registry.blob(blob).decode(errors="replace"), source="its certificate")
         except (BadInput, Refused) as error:
             reason = error.message
             continue
-        if found.stack:
-            created = candidates[0].created if candidates else _created(registry, config.digest)
+        if found.stack and re.fullmatch(DIGEST, config := found.subject.image_digest or ""):
             candidates.append(
-                Candidate(tag, manifest.digest, config.digest, created, artifact, found, found.stack)
+                Candidate(tag, image, config, created(config), blob, artifact, found, found.stack)
             )
     return candidates or reason
 
 
-def _survey(registry: Registry) -> dict[str, list[Candidate] | str]:
+def _survey(registry: Registry, tags: list[str]) -> dict[str, list[Candidate] | str]:
     """Each image once, under its shortest tag."""
-    pin = registry.repository.pin
-    tags = [pin] if pin else [tag for tag in registry.tags() if not tag.startswith(("sha256-", "base-cuda"))]
-    tags.sort(key=len)
-    manifests = process.together([functools.partial(registry.manifest, tag) for tag in tags], workers=8)
-    images: dict[Manifest, str] = {}
-    for tag, manifest in zip(tags, manifests, strict=True):
-        if manifest:
-            images.setdefault(manifest, tag)
-    tasks = [functools.partial(_candidates, registry, tag, manifest) for manifest, tag in images.items()]
+    tags = sorted(tags, key=len)
+    digests = process.together([functools.partial(registry.resolve, tag) for tag in tags], workers=8)
+    images: dict[str, str] = {}
+    for tag, digest in zip(tags, digests, strict=True):
+        if digest:
+            images.setdefault(digest, tag)
+    tasks = [functools.partial(_candidates, registry, tag, digest) for digest, tag in images.items()]
     return dict(zip(images.values(), process.together(tasks, workers=8), strict=True))
+
+
+def _lacks_conda(registry: Registry, candidate: Candidate, specs: Sequence[str]) -> str | None:
+    """A certificate lists no conda packages, and the SBOM does."""
+    if not specs:
+        return None
+    bills = map(registry.blob, attached(registry, candidate.digest, SBOM))
+    lacking = lacking_conda(next(bills, b""), specs)
+    return f"it was not made with conda's {', '.join(lacking)}" if lacking else None
+
+
+def _unsigned(registry: Registry, candidate: Candidate, cosign: Cosign) -> str | None:
+    if not cosign.is_signed(registry, candidate.digest):
+        return "it has no signature of this key"
+    artifact = registry.manifest(candidate.artifact)  # anyone who can write may point a tag at a signed one
+    holds_it = [blob["digest"] for blob in artifact.blobs[1:]] == [candidate.blob]
+    if not (holds_it and cosign.is_signed(registry, artifact.digest)):
+        return f"its certificate of the level {candidate.certificate.level} has no signature of this key"
+    return None
 
 
 def _refusal(registry: Registry, near: dict[str, str], others: dict[str, str], low: bool) -> Refused:
@@ -158,34 +174,36 @@ def _refusal(registry: Registry, near: dict[str, str], others: dict[str, str], l
 
 def choose(registry: Registry, criteria: Criteria, cosign: Cosign | None) -> tuple[Candidate, Sequence[str]]:
     """The best candidate, and a line on each image that was passed over for want of a sound certificate."""
-    survey = _survey(registry)
+    pin = registry.repository.pin
+    tags = [pin] if pin else [tag for tag in registry.tags if not tag.startswith(_NOT_STACKS)]
+    others = {tag: "it has another torch" for tag in tags if criteria.rules_out(tag)}
+    survey = _survey(registry, [tag for tag in tags if tag not in others])
     unsound = {tag: found for tag, found in survey.items() if isinstance(found, str)}
     candidates = [candidate for found in survey.values() if not isinstance(found, str) for candidate in found]
     near: dict[str, str] = {}
-    others, low = {}, False
-    signed = functools.cache(lambda digest: not cosign or cosign.is_signed(registry.connection, digest))
-    passing = [candidate for candidate in candidates if rank(candidate.certificate.level)]
-    for candidate in (
-        *sorted(passing, key=criteria.rank, reverse=True),
-        *(o for o in candidates if o not in passing),
-    ):
-        level = candidate.certificate.level
-        if reason := criteria.lacks(candidate):
-            others[candidate.tag] = reason
+    low = False
+    for candidate in sorted(candidates, key=criteria.rank, reverse=True):
+        tag, level = candidate.tag, candidate.certificate.level
+        if reason := criteria.lacks(candidate) or _lacks_conda(
+            registry, candidate, criteria.request.extras.conda
+        ):
+            others[tag] = reason
         elif reason := criteria.obstacle(candidate):
-            near.setdefault(candidate.tag, reason)
+            near.setdefault(tag, reason)
         elif not meets(level, criteria.level):
             low |= level == "compiled"
             why = ": no GPU has certified it" if level == "compiled" else ""
-            near.setdefault(candidate.tag, f"its level is {level}, and {criteria.level} is required{why}")
-        elif not signed(candidate.digest):
-            near.setdefault(candidate.tag, "it has no signature of this key")
-        elif not signed(candidate.artifact):
-            near.setdefault(
-                candidate.tag, f"its certificate of the level {level} has no signature of this key"
-            )
+            near.setdefault(tag, f"its level is {level}, and {criteria.level} is required{why}")
+        elif registry.manifest(candidate.digest).config_digest != candidate.config_digest:
+            unsound[tag] = "its certificate is for another image, so the tag was moved or the image replaced"
+        elif cosign and (reason := _unsigned(registry, candidate, cosign)):
+            near.setdefault(tag, reason)
         else:
-            return candidate, [
-                f"{tag} was passed over: {reason}" for tag, reason in list(unsound.items())[:_SHOWN]
+            notes = [
+                f"{other} was passed over: {reason}" for other, reason in unsound.items() if other != tag
             ]
-    raise _refusal(registry, {**near, **unsound} if near else {}, {**unsound, **others}, low)
+            return candidate, notes[:_SHOWN]
+    # What was ruled out by its name says least, so it comes last.
+    raise _refusal(
+        registry, {**near, **unsound} if near else {}, unsound | dict(reversed(others.items())), low
+    )

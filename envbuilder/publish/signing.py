@@ -5,12 +5,12 @@ import re
 import shutil
 
 from envbuilder.image.engine import last_line
-from envbuilder.publish.connection import Connection
+from envbuilder.publish.registry import Registry
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Unavailable
 
 # cosign 3 would otherwise ask Sigstore's services, and keep signatures where cosign 2 does not look.
-_OFF_WHERE_KNOWN = ("--use-signing-config", "--new-bundle-format")
+_OFF_WHERE_KNOWN = ("--use-signing-config=false", "--new-bundle-format=false")
 _UNSIGNED = re.compile(r"(?i)no (matching )?signatures|invalid signature")
 _BAD_KEY = re.compile(r"(?i)decrypt|pem|(reading|loading) (public |private )?key|inappropriate ioctl")
 
@@ -23,20 +23,16 @@ class Cosign:
             raise BadInput(f"The key {key[:20] + '...' if chr(10) in key else key} is not a file.")
         if not shutil.which("cosign"):
             raise Unavailable("A key was given, and there is no `cosign` on PATH.", hint="Install cosign.")
-        known = process.run(["cosign", verb, "--help"]).output
-        self._command = [
-            "cosign",
-            verb,
-            f"--key={key}",
-            *(f"{f}=false" for f in _OFF_WHERE_KNOWN if f in known),
-        ]
+        # The help leaves out deprecated flags, so each is tried.
+        known = [flag for flag in _OFF_WHERE_KNOWN if process.run(["cosign", verb, flag, "--help"]).ok]
+        self._command = ["cosign", verb, f"--key={key}", *known]
 
-    def _run(self, connection: Connection, digest: str, *options: str) -> process.Finished:
+    def _run(self, registry: Registry, digest: str, *options: str) -> process.Finished:
+        plain = ["--allow-http-registry"] if registry.plain_http else []
+        command = [*self._command, *options, *plain, registry.repository.at(digest)]
         # With a log's key named, cosign fetches no trusted root. No log is used, so the key is never read.
-        offline = {"SIGSTORE_REKOR_PUBLIC_KEY": os.devnull, "SSL_CERT_FILE": str(connection.bundle)}
-        plain = ["--allow-http-registry"] if connection.plain_http else []
-        command = [*self._command, *options, *plain, connection.repository.at(digest)]
-        return process.run(command, env={"COSIGN_PASSWORD": "", **os.environ, **offline}, timeout=600)
+        environment = {"COSIGN_PASSWORD": "", **registry.environment, "SIGSTORE_REKOR_PUBLIC_KEY": os.devnull}
+        return process.run(command, env=environment, timeout=600)
 
     def _failure(self, finished: process.Finished) -> BadInput | Unavailable:
         if _BAD_KEY.search(last_line(finished)):
@@ -46,13 +42,13 @@ class Cosign:
             )
         return Unavailable(f"cosign failed: {last_line(finished)}")
 
-    def sign(self, connection: Connection, digest: str) -> None:
-        finished = self._run(connection, digest, "--yes", "--tlog-upload=false")
+    def sign(self, registry: Registry, digest: str) -> None:
+        finished = self._run(registry, digest, "--yes", "--tlog-upload=false")
         if not finished.ok:
             raise self._failure(finished)
 
-    def is_signed(self, connection: Connection, digest: str) -> bool:
-        finished = self._run(connection, digest, "--insecure-ignore-tlog")
+    def is_signed(self, registry: Registry, digest: str) -> bool:
+        finished = self._run(registry, digest, "--insecure-ignore-tlog")
         if not finished.ok and not _UNSIGNED.search(finished.output):
             raise self._failure(finished)
         return finished.ok

@@ -10,12 +10,17 @@ from urllib.request import url2pathname
 import requests
 
 from envbuilder.inside.manifest import sha256_of
+from envbuilder.sources.failures import network_hint
 from envbuilder.sources.mirrors import Sources, public
 from envbuilder.support import cache, process
 from envbuilder.support.errors import Refused, Unavailable
 
 _ATTEMPTS = 3
 _CHUNK = 1 << 20
+
+
+class _Interrupted(Exception):
+    pass
 
 
 def cached(filename: str, sha256: str) -> Path | None:
@@ -30,7 +35,10 @@ def _chunks(url: str, sources: Sources) -> Iterator[bytes]:
     else:
         with sources.get(url) as response:
             response.raise_for_status()
-            yield from response.iter_content(_CHUNK)
+            try:
+                yield from response.iter_content(_CHUNK)
+            except requests.RequestException:
+                raise _Interrupted from None
 
 
 def download(url: str, filename: str, sha256: str | None, sources: Sources) -> Path:
@@ -62,11 +70,9 @@ def _fetch(url: str, path: Path, sources: Sources) -> str:
                     digest.update(chunk)
                     file.write(chunk)
             return digest.hexdigest()
-        except requests.exceptions.ChunkedEncodingError:
-            cause = "the transfer was cut short"
+        except _Interrupted:
+            cause = "the transfer was cut short, or stalled"
         except requests.RequestException as error:  # already retried, where that makes sense
             cause = str(error)
             break
-    raise Unavailable(
-        f"Cannot download {public(url)}: {cause}", hint="Check the network, mirror and log-in, then rerun."
-    )
+    raise Unavailable(f"Cannot download {public(url)}: {cause}", hint=network_hint(f"{url} {cause}"))

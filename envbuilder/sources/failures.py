@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+from envbuilder.inside import stall
 from envbuilder.support.errors import EnvbuilderError, Refused, Unavailable
 
 _DISK = re.compile(r"(?i)no space left|disk quota exceeded|os error (28|122)\b")
@@ -13,6 +14,8 @@ _NETWORK = re.compile(
     r"|dns error|http status|status code|error decoding response|certificate|unexpected (eof|end of file)"
     r"|could not be queried|could not find subdir|unable to access|could not resolve host"
 )
+_UNTRUSTED = re.compile(r"UnknownIssuer|CERTIFICATE_VERIFY_FAILED|certificate verify failed")
+_TORCH_INDEX = re.compile(r"(?i)(/|%2B|\+)cu\d{3}\b")
 _UNSOLVABLE = re.compile(r"No solution found|Cannot solve")
 _SHOWN_LINES = 14
 _NEARLY_FULL = 8 << 20
@@ -30,13 +33,28 @@ def full_disk(doing: str, log: Path | None) -> Unavailable:
     )
 
 
+def network_hint(output: str) -> str:
+    if _UNTRUSTED.search(output):
+        return "Add your site's CA to this machine's own store, or set SSL_CERT_FILE to a bundle that has it."
+    hint = "Check the network, mirror and log-in, then rerun: finished downloads are kept."
+    if _TORCH_INDEX.search(output):
+        hint += " If PyTorch's index or its files are blocked here, pass --torch-source pypi."
+    if "timed out" in output or "timeout" in output:
+        hint += f" For a mirror that is slow to start, raise {stall.VARIABLE}."
+    return hint
+
+
 def is_transient(output: str) -> bool:
-    return bool(_NETWORK.search(output)) and not (_HASH.search(output) or _DISK.search(output))
+    """uv has already tried a stalled download several times."""
+    return bool(_NETWORK.search(output)) and not (
+        "UV_HTTP_TIMEOUT" in output or _HASH.search(output) or _DISK.search(output)
+    )
 
 
 def failure(doing: str, output: str, log: Path | None) -> EnvbuilderError:
     lines = [line.rstrip()[:400] for line in output.splitlines() if line.strip()]
     first = next((n for n, line in enumerate(lines) if re.match(r"\s*(error\b|\u00d7)", line)), None)
+    lines = [line for line in lines if not re.search("--system-certs|--native-tls", line)]  # uv's, not ours
     cause = "\n".join(lines[-_SHOWN_LINES:] if first is None else lines[first : first + _SHOWN_LINES])
     if _DISK.search(output):
         return full_disk(doing, log)
@@ -49,7 +67,7 @@ def failure(doing: str, output: str, log: Path | None) -> EnvbuilderError:
     if _NETWORK.search(output) and not (_UNSOLVABLE.search(output) and "could not be queried" not in output):
         return Unavailable(
             f"A download failed while {doing}:\n{cause}",
-            hint="Check the network, mirror and log-in, then rerun: finished downloads are kept.",
+            hint=network_hint(output),
             log=log,
         )
     return Refused(f"Failed while {doing}:\n{cause}", log=log)

@@ -1,6 +1,5 @@
 """Where packages come from on this machine, and the only ambient settings that the installers see."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -10,11 +9,10 @@ from urllib.parse import unquote, urlsplit
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from envbuilder.inside import stall
 from envbuilder.matrix.versions import build_tag
-from envbuilder.sources.site_settings import read_site
-from envbuilder.support import cache
+from envbuilder.sources.site_settings import ca_bundle, read_site
 from envbuilder.support.errors import BadInput
-from envbuilder.support.files import write_text
 from envbuilder.support.redact import remember
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -22,7 +20,7 @@ CONNECT_SECONDS = 5
 _TOKEN = re.compile(r"/t/([^/]+)(?=/)")
 _PASSED_ON = re.compile(
     r"(?i)PATH|HOME|USER|LANG|TMPDIR|TEMP|SYSTEMROOT|USERPROFILE|LD_LIBRARY_PATH|NETRC|SSL_CERT_DIR"
-    r"|SSL_CLIENT_CERT|(HTTPS?|ALL|NO)_PROXY|SSH_AUTH_SOCK|GIT_(SSH.*|SSL_.*|ASKPASS|CONFIG.*)"
+    r"|ENVBUILDER_STALL_SECONDS|SSL_CLIENT_CERT|(HTTPS?|ALL|NO)_PROXY|SSH_AUTH_SOCK|GIT_(SSH.*|SSL_.*|ASKPASS|CONFIG.*)"
 )
 
 
@@ -77,7 +75,7 @@ class Sources:
         return session.get(
             url,
             stream=True,
-            timeout=(CONNECT_SECONDS, 60),
+            timeout=(CONNECT_SECONDS, stall.seconds()),
             auth=next(filter(None, logins), None),
             proxies={} if direct else {scheme: proxy for scheme, proxy in proxies.items() if proxy},
             verify=self.environment.get("SSL_CERT_FILE", True),
@@ -126,13 +124,7 @@ def find_sources() -> Sources:
     for scheme, proxy in site.proxies.items():
         if f"{scheme}_proxy" not in map(str.lower, environment):
             environment[f"{scheme}_proxy"] = proxy
-    if len(site.ca_bundles) == 1:
-        environment["SSL_CERT_FILE"] = str(site.ca_bundles[0])
-    elif site.ca_bundles:  # the installers take one file
-        joined = "\n".join(path.read_text("utf-8", "ignore") for path in site.ca_bundles)
-        bundle = cache.part("sources") / f"ca-{hashlib.sha256(joined.encode()).hexdigest()[:16]}.pem"
-        write_text(bundle, joined)
-        environment["SSL_CERT_FILE"] = str(bundle)
+    environment["SSL_CERT_FILE"] = str(ca_bundle())
     return Sources(
         pypi=_address("ENVBUILDER_PYPI_INDEX", site.pypi),
         conda=_address("ENVBUILDER_CONDA_MIRROR", site.conda),

@@ -15,7 +15,6 @@ from envbuilder.sources.site_settings import CHANNEL
 from envbuilder.support import cache, process
 from envbuilder.support.paths import PACKAGE
 
-CHILD = PACKAGE / "inside/conda_child.py"
 _ATTEMPTS = 3  # py-rattler does not retry a connection that is cut
 
 
@@ -26,7 +25,12 @@ def call_rattler(job: Mapping[str, object], doing: str, sources: Sources, log: P
     with tempfile.TemporaryDirectory(prefix="envbuilder-") as scratch:
         result = Path(scratch, "result.json")
         for _ in range(_ATTEMPTS):
-            finished = process.run([sys.executable, CHILD, result], env=environment, stdin=text, log=log)
+            finished = process.run(
+                [sys.executable, PACKAGE / "inside", "conda_child", result],
+                env=environment,
+                stdin=text,
+                log=log,
+            )
             if result.exists() and result.stat().st_size:
                 return json.loads(result.read_text())
             if not is_transient(finished.output):

@@ -1,6 +1,7 @@
 """What a site has told pip and conda: its mirrors, proxies and CA bundles. Nothing else is read."""
 
 import configparser
+import hashlib
 import os
 import sys
 from dataclasses import dataclass
@@ -11,10 +12,17 @@ import certifi
 import platformdirs
 import yaml
 
+from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
-from envbuilder.support.files import read_text
+from envbuilder.support.files import read_text, write_text
 
 CHANNEL = "conda-forge"
+OS_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch, Alpine
+    "/etc/pki/tls/certs/ca-bundle.crt",  # Red Hat, Fedora, Amazon Linux
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+    "/etc/ssl/cert.pem",
+)
 
 
 @dataclass(frozen=True)
@@ -31,10 +39,9 @@ def read_site() -> Site:
     if pip.get("proxy"):
         proxies |= {"http": pip["proxy"], "https": pip["proxy"]}
     named = [os.environ.get(name) for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")]
-    own = [pip.get("cert"), conda.get("ssl_verify")]  # ssl_verify may also be a word, such as true
-    if not any(named) and any(isinstance(name, str) and name for name in own):
-        named = [certifi.where()]  # a bundle meant for one mirror must not cut off the other sources
-    named += own
+    if not any(named):  # pip trusts its own list and the OS's, where a company's CA is usually put
+        named = [certifi.where(), next(filter(os.path.isfile, OS_BUNDLES), None)]
+    named += [pip.get("cert"), conda.get("ssl_verify")]  # ssl_verify may also be a word, such as true
     bundles = [Path(os.path.expanduser(name)) for name in named if isinstance(name, str) and name]
     return Site(
         pypi=pip.get("index-url") or None,
@@ -42,6 +49,18 @@ def read_site() -> Site:
         proxies={scheme: str(proxies[scheme]) for scheme in ("http", "https") if proxies.get(scheme)},
         ca_bundles=tuple(dict.fromkeys(path.absolute() for path in bundles if path.is_file())),
     )
+
+
+def ca_bundle(*more: Path) -> Path:
+    """One file of all the CAs that this site trusts, since the tools take only one."""
+    paths = [*(read_site().ca_bundles or [Path(certifi.where())]), *more]
+    if len(paths) == 1:
+        return paths[0]
+    joined = "\n".join(path.read_text("utf-8", "ignore") for path in paths)
+    bundle = cache.part("sources") / f"ca-{hashlib.sha256(joined.encode()).hexdigest()[:16]}.pem"
+    if not bundle.exists() or bundle.read_text("utf-8", "ignore") != joined:
+        write_text(bundle, joined)
+    return bundle
 
 
 def _pip_files() -> list[Path]:

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn, TypeVar
 
+from envbuilder.inside.stall import wait_for_stall
 from envbuilder.support import reaper
 from envbuilder.support.errors import Unavailable
 from envbuilder.support.redact import redact
@@ -129,16 +130,21 @@ def run(
     cwd: Path | None = None,
     log: Path | None = None,
     timeout: float | None = None,
+    stall: float | None = None,
     stdin: str | None = None,
     capture: bool = False,
     on_line: Callable[[str], None] | None = None,
     umask: int = -1,
 ) -> Finished:
-    """Run a command in a process group of its own, appending what it prints to `log`."""
+    """Run a command in a process group of its own, appending what it prints to `log`.
+
+    It times out after `timeout` seconds, or after waiting `stall` seconds on a silent connection.
+    """
     checkpoint()
     started = time.monotonic()
     lines: list[str] = []
     captured: list[str] = []
+    stalled = threading.Event()
 
     def follow(stream: IO[str]) -> None:
         with stream:
@@ -157,15 +163,21 @@ def run(
         with contextlib.suppress(OSError), stream:
             stream.write(stdin or "")
 
+    def watch(child: "subprocess.Popen[str]") -> None:
+        if stall and wait_for_stall(child.pid, stall):
+            stalled.set()
+
     _append(log, redact(f"$ {shlex.join(map(str, command))}\n"))
     with _job(command, env, cwd, fed=stdin is not None, capture=capture, umask=umask) as child:
         pipes = [(feed, child.stdin), (collect if capture else follow, child.stdout), (follow, child.stderr)]
         threads = [threading.Thread(target=work, args=(pipe,), daemon=True) for work, pipe in pipes if pipe]
         waiter = threading.Thread(target=child.wait, daemon=True)
-        for thread in (*threads, waiter):
+        for thread in (*threads, waiter, threading.Thread(target=watch, args=(child,), daemon=True)):
             thread.start()
         while waiter.is_alive() and (timeout is None or time.monotonic() - started < timeout):
             checkpoint()
+            if stalled.is_set():
+                break
             waiter.join(0.1)
         timed_out = waiter.is_alive()
     for thread in threads:

@@ -98,6 +98,11 @@ def registry(folder, *, password=False, tls=None, on_disk=False):
         shutil.rmtree(folder / "data", ignore_errors=True)
 
 
+def collect_garbage(folder):
+    """Of a registry that is on disk."""
+    sh("docker-registry", "garbage-collect", "--delete-untagged", folder / "config.yml")
+
+
 def _sha256(text):
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -2,7 +2,6 @@ import os
 
 import pytest
 
-from envbuilder.publish import registry as registry_module
 from envbuilder.publish.reference import parse_repository
 from tests.image import support
 from tests.publish.front import Front
@@ -10,6 +9,7 @@ from tests.publish.front import Front
 
 @pytest.fixture(scope="session")
 def open_registry(tmp_path_factory):
+    support.need("oras")
     with support.registry(tmp_path_factory.mktemp("registry")) as host:
         yield host
 
@@ -33,4 +33,3 @@ def _own_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("ENVBUILDER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("SLURM_JOB_ID", "1")  # a job that was given no GPU, whatever this machine has
-    monkeypatch.setattr(registry_module, "_SETTLE_SECONDS", 0)

@@ -1,15 +1,19 @@
 """Certificates for images that were never checked. They go no further than a test's own registry."""
 
+import base64
 import functools
 import json
+import os
 from pathlib import Path
 
 from envbuilder.certificate.evidence import grade, read_certificate
 from envbuilder.certificate.levels import CHECK_SETS
 from envbuilder.certificate.model import Check, Subject
 from envbuilder.matrix import Gpu
+from envbuilder.publish.registry import CONFIG, MANIFEST, Manifest, describe
 
 A100, H100 = Gpu(name="NVIDIA A100", capability="8.0"), Gpu(name="NVIDIA H100", capability="9.0")
+LAYER = describe("application/vnd.oci.image.layer.v1.tar+gzip", b"layer")
 
 
 @functools.cache
@@ -32,3 +36,24 @@ def certificate_for(config_digest, lock, gpu=None, **changes):
 def log_in(folder, host, entry):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"auths": {host: entry}}))
+
+
+def password(text):
+    return {"auth": base64.b64encode(f"ada:{text}".encode()).decode()}
+
+
+def add_image(registry, tag, created="2026-01-01"):
+    config = json.dumps({"created": created, "salt": os.urandom(4).hex()}).encode()
+    manifest = Manifest.of(config=describe(CONFIG, config), layers=[LAYER])
+    registry.put(manifest, tag, config, b"layer")
+    return manifest
+
+
+def attach_as_the_first_release(registry, image, kind, body):
+    """A referrer with no tag."""
+    layer = describe(kind.media_type, body) | {
+        "annotations": {"org.opencontainers.image.title": kind.filename}
+    }
+    config, subject = describe("application/vnd.oci.empty.v1+json", b"{}"), describe(MANIFEST, image.body)
+    manifest = Manifest.of(artifactType=kind.media_type, config=config, layers=[layer], subject=subject)
+    registry.put(manifest, None, b"{}", body)

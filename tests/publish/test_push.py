@@ -16,20 +16,30 @@ from envbuilder.image import engine
 from envbuilder.inside.layout import IMAGE_PREFIX
 from envbuilder.lock.file import format_lock
 from envbuilder.matrix import Hardware, Request, load_matrix
-from envbuilder.publish import registry as registry_module
-from envbuilder.publish.connection import connect
+from envbuilder.publish.attachments import CERTIFICATE, SBOM, attached
 from envbuilder.publish.pull import pull
 from envbuilder.publish.push import push
-from envbuilder.publish.registry import CERTIFICATE, SBOM, Registry
-from envbuilder.publish.selection import Criteria
+from envbuilder.publish.reference import parse_repository
+from envbuilder.publish.registry import CONFIG, MANIFEST, Registry
+from envbuilder.publish.selection import Criteria, choose
+from envbuilder.publish.signing import Cosign
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Refused, Unavailable
 from envbuilder.support.progress import Reporter
 from envbuilder.workflow.folder import Folder
 from tests.image import support
-from tests.image.support import ROW, sh, small_lock
+from tests.image.support import PASSWORD, ROW, sh, small_lock
 from tests.publish.front import Front
-from tests.publish.support import A100, H100, certificate_for
+from tests.publish.support import (
+    A100,
+    H100,
+    LAYER,
+    add_image,
+    attach_as_the_first_release,
+    certificate_for,
+    log_in,
+    password,
+)
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +88,9 @@ def test_an_image_comes_back_by_digest_with_its_certificates(image, folder, repo
     assert pulled.command.startswith("docker run ")
     assert engine.config_digest(engine.inspect(pulled.image)) == image.digest
 
-    support.need("oras")  # another client finds what we attached
     listed = json.loads(sh("oras", "discover", "--plain-http", "--format=json", pushed.image))
     referrers = listed.get("manifests") or listed["referrers"]
-    assert [entry["artifactType"] for entry in referrers] == [SBOM, *[CERTIFICATE] * 3]
+    assert [entry["artifactType"] for entry in referrers] == [SBOM.media_type, *[CERTIFICATE.media_type] * 3]
     out = folder()
     sh("oras", "pull", "--plain-http", "--output", out, repository.at(referrers[0]["digest"]))
     components = json.loads((out / "sbom.cdx.json").read_text())["components"]
@@ -111,7 +120,7 @@ def test_what_push_refuses_never_reaches_the_registry(image, folder, repository,
         push(folder(H100), dataclasses.replace(repository, pin="latest"), Reporter())
     with pytest.raises(BadInput, match="is not a file"):
         push(folder(H100), repository, Reporter(), key="")
-    assert {method for method, _ in front.requests} == {"GET"}
+    assert {method for method, _ in front.requests} <= {"GET", "HEAD"}
 
 
 @pytest.mark.slow
@@ -126,13 +135,79 @@ def test_a_push_cut_at_any_write_leaves_no_tag_without_a_certificate(folder, rep
         with pytest.raises(Unavailable, match="The push did not finish"):
             push(certified, target, Reporter())
         front.writes_left = None
-        with connect(target) as connection:
-            registry = Registry(connection)
-            tags = [tag for tag in registry.tags() if not tag.startswith("sha256-")]
-            assert all(registry.referrers(registry.manifest(tag).digest, CERTIFICATE) for tag in tags)
-            tagged.append(len(tags))
+        registry = Registry(target)
+        tags = [tag for tag in registry.tags if tag.startswith(ROW)]
+        assert all(attached(registry, registry.resolve(tag), CERTIFICATE) for tag in tags)
+        tagged.append(len(tags))
     assert tagged == [0] * (writes - 3) + [1]
     assert len(push(certified, target, Reporter()).tags) == 2  # the same command finishes it
+
+
+GITLAB = {MANIFEST, CONFIG, SBOM.media_type, "application/octet-stream", "application/vnd.oci.empty.v1+json"}
+GITLAB |= {"application/vnd.oci.image.index.v1+json", "application/vnd.oci.image.layer.v1.tar+gzip"}
+SERVICES = {
+    "gitlab": {"media_types": GITLAB},
+    "quay": {"tokens": True, "made_by_push": set()},
+    "artifactory": {"missing": 403},
+    "immutable": {"immutable": True},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_first_push_a_second_certificate_and_a_choice(service, folder, repository, front, tmp_path):
+    vars(front).update(SERVICES[service])
+    log_in(tmp_path / "docker", front.host, password(PASSWORD))
+    pushed = push(folder(), repository, Reporter(), required="compiled")
+    certified = folder(H100)
+    assert [push(certified, repository, Reporter()).certificates for _ in range(2)] == [2, 2]
+    assert choose(Registry(repository), criteria(), None)[0].digest == pushed.image.partition("@")[2]
+
+
+def test_a_refusal_keeps_the_registrys_detail_and_a_wrong_log_in_packs_nothing(
+    folder, repository, front, tmp_path, capsys
+):
+    front.tokens = True
+    log_in(tmp_path / "docker", front.host, password("wrong-horse"))
+    with pytest.raises(Unavailable) as raised:
+        push(folder(H100), repository, Reporter())
+    assert f"docker login {front.host}" in raised.value.hint
+    assert "Upload" not in capsys.readouterr().err
+    front.tokens, front.media_types = False, {MANIFEST, CONFIG}
+    with pytest.raises(Unavailable, match=r"unknown media type: .*gzip"):
+        push(folder(H100), repository, Reporter())
+
+
+def test_where_tags_are_immutable_a_rows_second_image_gets_its_own(image, folder, repository, front):
+    front.immutable = True
+    add_image(Registry(repository), ROW)
+    assert push(folder(H100), repository, Reporter()).tags == (f"{repository}:{ROW}-{image.digest[7:19]}",)
+
+
+@pytest.mark.slow
+def test_garbage_collection_leaves_certificates_old_and_new(image, folder, tmp_path):
+    with support.registry(tmp_path / "registry", on_disk=True) as host:
+        repository = parse_repository(f"{host}/training")
+        push(folder(), repository, Reporter(), required="compiled")
+        registry, old = Registry(repository), certificate_for(image.digest, image.lock, A100)
+        attach_as_the_first_release(registry, registry.manifest(ROW), CERTIFICATE, old.to_json().encode())
+        assert push(folder(H100), repository, Reporter()).certificates == 3
+        support.collect_garbage(tmp_path / "registry")
+        pulled = pull(
+            repository, dataclasses.replace(criteria(), hardware=Hardware(gpus=(A100,))), Reporter()
+        )
+        assert pulled.certificate.tested_gpus == (A100,)
+        registry = Registry(repository)
+        assert all(map(registry.blob, attached(registry, registry.resolve(ROW), SBOM)))
+        assert push(folder(H100, seconds=1), repository, Reporter()).certificates == 4
+
+
+def test_a_flag_that_cosigns_help_hides_is_still_given(tmp_path, monkeypatch, repository):
+    """As cosign 3.1 does. It refuses a flag that it does not have."""
+    script = f'case "$*" in *signing-config*) exit 1 ;; *--help) ;; *) echo "$@" >{tmp_path}/asked ;; esac'
+    support.program_on_path(tmp_path / "bin", monkeypatch, "cosign", script)
+    assert Cosign("env://KEY", "verify").is_signed(Registry(repository), LAYER["digest"])
+    assert "--new-bundle-format=false" in (tmp_path / "asked").read_text()
 
 
 def test_layers_that_the_repository_has_are_not_sent_again(image, folder, repository, capsys):
@@ -147,9 +222,8 @@ def test_layers_that_the_repository_has_are_not_sent_again(image, folder, reposi
 
 
 @pytest.mark.slow
-def test_certificates_pushed_at_once_all_arrive(folder, repository, monkeypatch):
+def test_certificates_pushed_at_once_all_arrive(folder, repository):
     push(folder(), repository, Reporter(), required="compiled")
-    monkeypatch.setattr(registry_module, "_SETTLE_SECONDS", 0.2)
     folders = [folder(H100, seconds=number) for number in range(3)]
     process.together([lambda path=path: push(path, repository, Reporter()) for path in folders])
     assert push(folders[0], repository, Reporter()).certificates == 4
@@ -181,6 +255,14 @@ def test_with_a_key_pull_insists_on_signatures(folder, repository, tmp_path, mon
     with pytest.raises(Refused, match="it has no signature of this key"):
         signed_pull("compiled", "theirs.pub")
     push(folder(H100), repository, Reporter())  # by someone who can write to the registry, and has no key
+    with pytest.raises(Refused, match="certificate of the level certified has no signature"):
+        signed_pull("certified")
+    registry = Registry(repository)  # they also point their certificate's tag at the signed certificate
+    tags = {
+        json.loads(registry.blob(blob))["level"]: tag
+        for blob, tag in attached(registry, registry.resolve(ROW), CERTIFICATE).items()
+    }
+    registry.put(registry.manifest(tags["compiled"]), tags["certified"])
     with pytest.raises(Refused, match="certificate of the level certified has no signature"):
         signed_pull("certified")
     assert signed_pull("compiled").certificate.level == "compiled"

@@ -1,50 +1,38 @@
 """What `pull` picks and refuses, in a real registry. These images have a layer that is never fetched."""
 
-import json
-import os
-
 import pytest
 
 from envbuilder import host
 from envbuilder.certificate.model import Check
 from envbuilder.matrix import Extras, Gpu, Hardware, Request, load_matrix
-from envbuilder.publish.connection import connect
-from envbuilder.publish.registry import CERTIFICATE, CONFIG, Registry, describe, manifest_of
+from envbuilder.publish.attachments import CERTIFICATE, SBOM, attach
+from envbuilder.publish.registry import Registry, describe
+from envbuilder.publish.sbom import sbom
 from envbuilder.publish.selection import Criteria, choose
-from envbuilder.support.errors import Refused
-from tests.image.support import ROW, small_lock
-from tests.publish.support import A100, H100, certificate_for
+from envbuilder.support.errors import Refused, Unavailable
+from tests.image.support import ROW, conda, small_lock
+from tests.publish.support import A100, H100, LAYER, add_image, attach_as_the_first_release, certificate_for
 
-LAYER = describe("application/vnd.oci.image.layer.v1.tar+gzip", b"layer")
 NEWER = "torch2.8.0-cu128-cuda12.8-py3.11"
 
 
 @pytest.fixture
 def registry(repository, front):
-    with connect(repository) as connection:
-        yield Registry(connection)
-    assert not [path for method, path in front.requests if method == "GET" and LAYER.digest in path]
+    yield Registry(repository, writing=True)
+    assert not [path for method, path in front.requests if method == "GET" and LAYER["digest"] in path]
 
 
-def add_image(registry, tag, created="2026-01-01"):
-    config = registry.put_bytes(
-        CONFIG, json.dumps({"created": created, "salt": os.urandom(4).hex()}).encode()
-    )
-    manifest = manifest_of(
-        config=config.fields(), layers=[registry.put_bytes(LAYER.mediaType, b"layer").fields()]
-    )
-    registry.put_manifest(manifest, tag)
-    return manifest
-
-
-def vouch(registry, image, gpu=None, *, row=ROW, subject=None, edit=str, **changes):
-    certificate = certificate_for((subject or image).contents.config.digest, small_lock(row), gpu, **changes)
-    return registry.attach(image, CERTIFICATE, "certificate.json", edit(certificate.to_json()).encode())
+def vouch(registry, image, gpu=None, *, row=ROW, subject=None, edit=str, how=attach, **changes):
+    certificate = certificate_for((subject or image).config_digest, small_lock(row), gpu, **changes)
+    how(registry, image, CERTIFICATE, body := edit(certificate.to_json()).encode())
+    return describe("", body)["digest"]
 
 
 def pick(registry, *gpus, driver="580.65.06", level="certified", **request):
     hardware = Hardware(gpus=gpus, driver=driver if gpus else None, glibc="2.17")
-    return choose(registry, Criteria(load_matrix(), Request(**request), hardware, level), None)[0]
+    return choose(
+        Registry(registry.repository), Criteria(load_matrix(), Request(**request), hardware, level), None
+    )[0]
 
 
 def test_the_best_image_for_the_request_and_the_gpu(registry):
@@ -117,16 +105,39 @@ def test_a_host_that_cannot_run_it(registry, monkeypatch):
 
 def test_content_that_differs_from_its_digest(registry, front):
     image = add_image(registry, ROW)
-    blob = registry.manifest(vouch(registry, image)).contents.layers[0].digest
-    better = certificate_for(image.contents.config.digest, small_lock(), H100)
+    blob = vouch(registry, image)
+    better = certificate_for(image.config_digest, small_lock(), H100)
     front.swap[f"/v2/{registry.repository.path}/blobs/{blob}"] = better.to_json().encode()
-    with pytest.raises(Refused, match="serves other content under the digest"):
+    with pytest.raises(Unavailable, match="mismatch"):
         pick(registry)
 
 
-def test_a_registry_with_the_referrers_api_gets_no_extra_tag(registry, front):
-    front.referrers = {}
+@pytest.mark.parametrize("referrers", [None, {}])
+def test_a_certificate_that_the_first_release_pushed(registry, front, referrers):
+    front.referrers = referrers
     image = add_image(registry, ROW)
-    vouch(registry, image, H100)
-    assert registry.tags() == [ROW]
+    vouch(registry, image, H100, how=attach_as_the_first_release)
     assert pick(registry).digest == image.digest
+
+
+def test_a_pull_reads_one_manifest_however_many_images_there_are(registry, front):
+    for day in range(1, 5):
+        image = add_image(registry, f"{ROW}-{day}", f"2026-01-0{day}")
+        vouch(registry, image, H100)
+    vouch(registry, add_image(registry, NEWER), H100, row=NEWER, how=attach_as_the_first_release)
+    front.requests.clear()
+    assert pick(registry, torch="2.4").digest == image.digest
+    assert front.manifest_reads() == 1
+
+
+def test_conda_extras_choose_an_image_too(registry):
+    for tag, created, more in (
+        ("with", "2026-01-01", [conda("ffmpeg", "7.1", "extras")]),
+        ("without", "2026-02-01", []),
+    ):
+        image = add_image(registry, tag, created)
+        vouch(registry, image, H100)
+        attach(registry, image, SBOM, sbom(small_lock(conda_extras=more), image.config_digest, {}))
+    assert pick(registry, extras=Extras(conda=("ffmpeg>=7",))).tag == "with"
+    with pytest.raises(Refused, match="with: it was not made with conda's ffmpeg=6"):
+        pick(registry, extras=Extras(conda=("ffmpeg=6",)))

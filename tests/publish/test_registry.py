@@ -1,30 +1,27 @@
-import base64
 import gzip
+import io
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuilder.publish import connection
+from envbuilder.publish import oras, registry
 from envbuilder.publish.reference import Repository, parse_repository
-from envbuilder.publish.registry import Registry
+from envbuilder.publish.registry import Denied, Registry
 from envbuilder.publish.upload import gzipped
 from envbuilder.support.errors import BadInput, Unavailable
 from tests.image import support
 from tests.image.support import PASSWORD
-from tests.publish.support import log_in
+from tests.publish.support import add_image, log_in, password
 
-
-def password(text):
-    return {"auth": base64.b64encode(f"ada:{text}".encode()).decode()}
+HOME = str(Path.home())
 
 
 def write_and_read(repository):
-    with connection.connect(repository) as opened:
-        registry = Registry(opened)
-        assert registry.tags() == []
-        assert registry.blob(registry.put_bytes("text/plain", b"words").digest) == b"words"
+    manifest = add_image(Registry(repository, writing=True), "one")
+    assert Registry(repository).manifest("one") == manifest
 
 
 def test_a_registry_with_a_password_and_a_ca_of_its_own(tmp_path, monkeypatch):
@@ -45,17 +42,17 @@ def test_a_registry_with_a_password_and_a_ca_of_its_own(tmp_path, monkeypatch):
     )
     with support.registry(tmp_path / "registry", password=True, tls=tls) as host:
         repository = parse_repository(f"{host}/team/training")
-        with pytest.raises(Unavailable, match="certificate verify failed") as raised:
+        with pytest.raises(Unavailable, match="unknown authority") as raised:
             write_and_read(repository)
         assert f"certs.d/{host}/ca.crt" in raised.value.hint
-        monkeypatch.setattr(connection, "CERTIFICATES", tmp_path)
+        monkeypatch.setattr(registry, "CERTIFICATES", tmp_path)
         (tmp_path / host).mkdir()
         (tmp_path / host / "ca.crt").write_bytes(tls[0].read_bytes())
-        with pytest.raises(Unavailable, match="needs a log-in") as raised:
+        with pytest.raises(Denied) as raised:
             write_and_read(repository)
         assert f"docker login {host}" in raised.value.hint
         log_in(tmp_path / "docker", host, password("wrong-horse"))
-        with pytest.raises(Unavailable, match="refused Docker's log-in"):
+        with pytest.raises(Denied):
             write_and_read(repository)
         answer = json.dumps({"Username": "ada", "Secret": PASSWORD})
         support.program_on_path(tmp_path / "bin", monkeypatch, "docker-credential-tests", f"echo '{answer}'")
@@ -67,14 +64,41 @@ def test_a_registry_with_a_password_and_a_ca_of_its_own(tmp_path, monkeypatch):
 def test_a_registry_with_tokens(front, repository, tmp_path, entry):
     front.tokens = True
     log_in(tmp_path / "docker", front.host, password("wrong-horse"))
-    with pytest.raises(Unavailable, match="refused Docker's log-in"):
+    with pytest.raises(Denied):
         write_and_read(repository)
     log_in(tmp_path / "docker", front.host, entry)
     write_and_read(repository)
 
 
+def test_a_location_that_leaves_out_443_keeps_the_log_in(front, repository, tmp_path, monkeypatch):
+    front.tokens, front.location = True, "http://registry.invalid"
+    for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+        monkeypatch.setenv(name, f"http://{front.host}")
+    monkeypatch.setattr(registry, "_may_be_plain", lambda host: True)
+    log_in(tmp_path / "docker", "registry.invalid:443", password(PASSWORD))
+    write_and_read(Repository("registry.invalid:443", repository.path))
+
+
+@pytest.mark.slow
+def test_an_upload_outlasts_a_pause_and_is_sent_again_after_a_stall(front, repository, monkeypatch):
+    monkeypatch.setenv("ENVBUILDER_STALL_SECONDS", "2")
+    monkeypatch.setattr(registry, "_PATIENCE", 2)
+    front.pauses = [2.5, 600]  # one for each of the two blobs
+    write_and_read(repository)
+    assert sum(method == "PUT" and "/uploads/" in path for method, path in front.requests) == 3
+
+
+@pytest.mark.slow
+def test_with_too_old_an_oras_the_pinned_one_is_fetched(tmp_path, monkeypatch):
+    support.program_on_path(tmp_path / "bin", monkeypatch, "oras", "echo 'Version: 1.1.0'")
+    monkeypatch.setenv("HOME", HOME)  # where this machine's conda mirror is named
+    found = oras.program.__wrapped__()
+    assert found.is_relative_to(tmp_path / "cache")
+    assert "Version:" in support.sh(found, "version")
+
+
 def test_no_registry():
-    with pytest.raises(Unavailable, match=r"The connection to 127.* failed: .*Connection refused"):
+    with pytest.raises(Unavailable, match="connection refused"):
         write_and_read(parse_repository(f"127.0.0.1:{support.free_port()}/training"))
 
 
@@ -95,8 +119,8 @@ def test_what_it_may_not(text):
 
 
 @settings(derandomize=True, max_examples=20, deadline=None)
-@given(st.lists(st.binary(min_size=1), min_size=1, max_size=40))
-def test_a_layer_packed_in_pieces_is_one_gzip_file(pieces):
-    packed = b"".join(gzipped(iter(pieces)))
-    assert gzip.decompress(packed) == b"".join(pieces)
-    assert packed == b"".join(gzipped(iter(pieces)))
+@given(st.binary(min_size=1, max_size=200), st.integers(1, 50))
+def test_a_layer_packed_in_pieces_is_one_gzip_file(layer, piece):
+    packed = b"".join(gzipped(io.BytesIO(layer), piece))
+    assert gzip.decompress(packed) == layer
+    assert packed == b"".join(gzipped(io.BytesIO(layer), piece))
