@@ -11,10 +11,6 @@ from envbuilder.inside.activation import activated
 from envbuilder.lock.model import Lock
 from envbuilder.support.errors import BadInput
 
-# These would put another Python, compiler or library in place of a locked one. inside/checks/environ.py drops,
-# inside any target, the variables that would weaken a check.
-_OVERRIDES = ("PYTHON", "TRITON_PTXAS", "BNB_", "NVCC_", "ENVBUILDER_PREFIX")
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -55,7 +51,9 @@ class _Local:
 def environment(prefix: Path, lock: Lock) -> Target:
     """An environment that envbuilder made, activated."""
     prefix = prefix.resolve()
-    ambient = {name: value for name, value in os.environ.items() if not name.startswith(_OVERRIDES)}
+    ambient = dict(os.environ)  # all of it, as `run` does
+    if ambient.get("PYTHONPATH"):  # the checks run in folders of their own
+        ambient["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, ambient["PYTHONPATH"].split(os.pathsep)))
     return _Local(Subject(kind="environment"), lock, prefix / "bin" / "python", activated(prefix, ambient))
 
 

@@ -57,8 +57,6 @@ def run_step(name: str, plan: dict[str, Any]) -> None:
                 installer.install(plan)
             return
         installer.install(plan)
-        if name == "toolchain":
-            installer.add_startup_module(INSIDE / "any_user.py", "_envbuilder_user")
 
 
 def main(step: str) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
+import pkgutil
 from pathlib import Path
 from typing import Any
 
+from .activation import IMAGE_PREFIX as IMAGE_PREFIX
 from .activation import METADATA
 
-IMAGE_PREFIX = "/opt/envbuilder"
 LOCK_NAME = "conda-lock.yml"
 LOCK = f"{METADATA}/{LOCK_NAME}"
 MANIFEST = f"{METADATA}/manifest.json"
@@ -20,6 +22,22 @@ ORIGIN = f"{METADATA}/origin.json"  # the path it was installed at, and the keys
 def site_packages(prefix: Path) -> Path:
     """conda's Python also has a link named lib/python3.1."""
     return next(path for path in prefix.glob("lib/python3*/site-packages") if not path.parent.is_symlink())
+
+
+def hidden_by_pythonpath(prefix: Path) -> dict[str, str]:
+    """Each of the environment's modules that PYTHONPATH has too, with the folder that holds it."""
+    if not os.environ.get("PYTHONPATH"):
+        return {}
+    site = site_packages(prefix).resolve()
+    own = {name.partition(".")[0] for folder in (site, site.parent) for name in os.listdir(folder)}
+    folders = [os.path.realpath(folder) for folder in reversed(os.environ["PYTHONPATH"].split(":"))]
+    theirs = [folder for folder in folders if folder not in (str(site), str(site.parent))]
+    return {
+        found.name: folder
+        for folder in theirs
+        for found in pkgutil.iter_modules([folder])
+        if found.name in own
+    }
 
 
 def origin(prefix: Path) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Say before any download why this machine or folder cannot hold an environment."""
 
+import contextlib
 import os
 import platform
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from packaging.version import Version
@@ -21,6 +23,7 @@ LONGEST_PREFIX = 240
 _UNSAFE = re.compile(r"[^\w./+@=-]")
 _UNPACKED_PER_BYTE = {CondaPackage: 4.5, PythonPackage: 1.9}
 _UNKNOWN_SIZE = {"torch": 500e6, "nvidia": 150e6}  # for an index that gives no sizes
+_THREADS_NEEDED = 64
 _LOCK_ONLY = "`envbuilder lock` works here; install that lock on a machine that fits."
 
 
@@ -52,6 +55,39 @@ def check_prefix(prefix: Path) -> None:
             f"The folder's path holds {unsafe[0]!r}, which gcc and torch's op builder cannot cope with.",
             hint="Choose an --out whose full path has only letters, digits and . / + @ = _ -",
         )
+
+
+def check_surroundings(folder: Path | None = None) -> None:
+    """Each of these would fail much later, with a message about something else."""
+    if unsafe := re.search(r"\s", tempfile.gettempdir()):
+        raise BadInput(
+            f"The temporary folder, {tempfile.gettempdir()}, holds {unsafe[0]!r}, which breaks the compilers.",
+            hint="Set TMPDIR to a folder without one, here and where you train.",
+        )
+    if (spare := _spare_threads()) is not None and spare < _THREADS_NEEDED:
+        raise Unavailable(
+            f"`ulimit -u` lets this user start only {max(spare, 0)} more processes and threads, "
+            f"and the installers and checks need {_THREADS_NEEDED}.",
+            hint="Raise it with `ulimit -u`, end other processes, or run this in a job on a compute node.",
+        )
+    existing = folder and next(path for path in (folder, *folder.parents) if path.exists())
+    if existing and os.statvfs(existing).f_flag & os.ST_NOEXEC:
+        raise Unavailable(
+            f"{existing} is on a file system that is mounted noexec, so an environment there could not run.",
+            hint="Choose another --out, or set ENVBUILDER_ENVS_DIR to a folder on another file system.",
+        )
+
+
+def _spare_threads() -> int | None:
+    if sys.platform != "linux" or not os.getuid():  # root has no limit
+        return None
+    import resource
+
+    limit, used = resource.getrlimit(resource.RLIMIT_NPROC)[0], 0
+    for tasks in Path("/proc").glob("[0-9]*/task") if limit >= 0 else ():
+        with contextlib.suppress(OSError):
+            used += len(os.listdir(tasks)) if tasks.stat().st_uid == os.getuid() else 0
+    return limit - used if limit >= 0 else None
 
 
 def _seen(package: CondaPackage | PythonPackage) -> Path:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from envbuilder.inside.activation import METADATA, activated
+from envbuilder.inside.activation import METADATA, activated, hold
 from envbuilder.inside.layout import was_moved
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Refused
@@ -35,8 +35,11 @@ def run(path: Path | None, words: Sequence[str]) -> None:
         raise Refused(f"The environment is out of date: {stale}.", hint=f"Run: {folder.make_command}")
     if edited := inputs.touched(folder, "requirements"):
         Reporter().say(f"note: {typed(edited[0])} has changed since the last `{folder.make_command}`.")
+    prefix = folder.prefix
+    if (held := hold(prefix)) is not None:
+        os.set_inheritable(held, True)
     try:
-        process.replace_with(words, activated(folder.env, os.environ))
+        process.replace_with(words, activated(prefix, os.environ))
     except OSError as error:
         raise BadInput(f"Cannot run {words[0]}: {error.strerror}.") from None
 

@@ -105,7 +105,7 @@ def test_an_edited_binary_is_found_out_in_every_version_that_has_it(tiny, make):
     assert tiny.json("certify", "b", code=1)["level"] == "failed"
     tiny.server.close()  # the cache itself was mended
     assert not changed(make("b"))
-    assert not b.exists()
+    assert b.is_symlink()
 
 
 @pytest.mark.parametrize("chmod", ["chmod -R go-rwx .", "find . -type f -exec chmod 644 {} +"])

@@ -64,7 +64,7 @@ def test_a_stopped_remake_leaves_no_child_and_the_old_environment(tiny, tiny_loc
     if stop == signal.SIGKILL:
         (tiny.root / "build-should").unlink()
         assert tiny.json(*remake)["stack"]["torch"] == "2.8.0"
-        assert len(list((tiny.root / "out/.envbuilder").glob("env-*"))) == 1
+        assert len({path.resolve() for path in tiny.root.glob("out/.envbuilder/env-*")}) == 1
 
 
 @pytest.mark.parametrize("name", DOWNLOADS[:2])

@@ -60,7 +60,7 @@ def test_an_existing_lock_is_solved_again_only_with_update(tiny, tiny_lock):
     assert "0.15.4: compiled" in done.stderr
     assert read_lock(tiny.root / "out/conda-lock.yml").stack.id == NEWER_ROW
     assert tiny.run("run", "out", *SHOW_TORCH).stdout == "2.8.0\n"
-    assert len(list((tiny.root / "out/.envbuilder").glob("env-*"))) == 1
+    assert len({path.resolve() for path in tiny.root.glob("out/.envbuilder/env-*")}) == 1
 
 
 def test_drift_is_named_and_mended_and_the_users_files_are_kept(tiny, tiny_lock):
@@ -101,7 +101,7 @@ def test_a_moved_folder_is_noticed_and_made_again(tiny, tiny_lock):
 def test_activation_with_and_without_a_shell(tiny, tiny_lock):
     tiny.run("make", "--lock", tiny_lock, "--out", "out", "--build-only")
     assert not (tiny.root / "out/certificate.json").exists()
-    env = tiny.root / "out/env"
+    env = (tiny.root / "out/env").resolve()
     (tiny.home / ".local" / SITE).mkdir(parents=True)
     (tiny.home / ".local" / SITE / "torch.py").write_text("__version__ = 'from ~/.local'")
     theirs = "/host/cuda/lib64:/host/cuda/lib64/stubs:/it's $(here)"
@@ -119,7 +119,7 @@ def test_activation_with_and_without_a_shell(tiny, tiny_lock):
         assert lines[3] == host["LD_LIBRARY_PATH"]
     code = "import os, torch; print(os.environ['CUDA_HOME'], torch.__version__)"
     assert (
-        subprocess.check_output([env / "bin/python", "-c", code], env=host, text=True)
+        subprocess.check_output([tiny.root / "out/env/bin/python", "-c", code], env=host, text=True)
         == f"{env}/cuda 2.4.1\n"
     )
     if not os.path.exists("/dev/nvidiactl"):

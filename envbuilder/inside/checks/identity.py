@@ -24,9 +24,9 @@ def normalised(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def installed_packages() -> dict[str, str]:
+def installed_packages(*folders: str) -> dict[str, str]:
     """Where a package is on sys.path twice, the one that would be imported."""
-    found = reversed(list(metadata.distributions()))
+    found = reversed(list(metadata.distributions(path=list(folders or sys.path))))
     records: list[Any] = [one.metadata for one in found]
     return {normalised(one["Name"]): one["Version"] for one in records if one and one.get("Name")}
 
@@ -54,7 +54,17 @@ def lock(context: Context) -> Details:
     require(made_at.exists(), f"the environment was moved, and its scripts still point at {made_at}", REMAKE)
     records = [json.loads(path.read_bytes()) for path in (prefix / "conda-meta").glob("*.json")]
     conda = {record["name"]: record["version"] for record in records}
-    wheels = installed_packages()
+    wheels = installed_packages(str(layout.site_packages(prefix)))
+    hidden = layout.hidden_by_pythonpath(prefix)
+    require(
+        not (
+            taken := [
+                f"{name} in {hidden[name]}" for name in sorted(hidden) if normalised(name) in locked["python"]
+            ]
+        ),
+        f"PYTHONPATH hides the locked packages with its own: {some(taken)}",
+        "Take that folder off PYTHONPATH, as `module unload` does. `envbuilder run` would use it too.",
+    )
     from_conda = {  # pip and setuptools, say, which need not have their conda package's name
         normalised(found[1])
         for record in records
