@@ -12,7 +12,15 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS, EARNED, Level, mandatory
+from envbuilder.certificate.levels import (
+    ACROSS_NODES,
+    CHECK_SET,
+    CHECK_SETS,
+    EARNED,
+    NODE_JOB,
+    Level,
+    mandatory,
+)
 from envbuilder.certificate.model import SCHEMA, SIZE_LIMIT, Certificate, Machine, Subject
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
@@ -42,6 +50,13 @@ def shortfalls(certificate: Certificate) -> list[str]:
         capabilities=capabilities,
         packages=certificate.versions,
     )
+    nodes = certificate.nodes
+    needed |= set(ACROSS_NODES if nodes else ())
+    met = {
+        check.details.get("world_size") == (nodes and nodes.ranks)
+        for check in certificate.checks
+        if check.name in NODE_JOB
+    }
     missing = sorted(needed - {check.name for check in certificate.checks})
     problems = {
         f"mandatory checks did not run: {', '.join(missing)}": bool(missing),
@@ -49,6 +64,8 @@ def shortfalls(certificate: Certificate) -> list[str]:
         "a GPU is named, and the host has none": bool(capabilities) and not gpu,
         "training covered too few ranks": certificate.world_size < (len(capabilities) or 2),
         "the GPU is a stand-in, so this was a rehearsal": is_rehearsal(certificate),
+        "the job across nodes covered other ranks than are named": False in met
+        or bool(nodes and nodes.ranks < nodes.count),
         "no GPU target is named": not certificate.targets,
         "the environment has no lock digest": subject.kind == "environment" and not locked,
         "an interpreter cannot have a lock digest": subject.kind == "interpreter" and locked,

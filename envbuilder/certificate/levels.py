@@ -12,6 +12,18 @@ Level = Literal["certified", "compiled", "failed", "none"]
 
 CHECK_SET = 2
 EARNED: tuple[Level, ...] = ("compiled", "certified")  # ascending
+# A certificate that names nodes also needs these, in this order. NODE_JOB's run in one job, on every rank.
+ACROSS_NODES = (
+    "nodes",
+    "node-network",
+    "node-lock",
+    "node-collectives",
+    "node-transport",
+    "node-speed",
+    "node-zero2",
+    "node-zero3",
+)
+NODE_JOB = ("node-collectives", "node-speed", "node-zero2", "node-zero3")
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,14 @@ class Machine(Record):
     glibc: str | None
 
 
+class Nodes(Record):
+    """What a run across nodes covered. `host` and `tested_gpus` are then the first node's."""
+
+    count: Annotated[int, Field(ge=2)]
+    ranks: Annotated[int, Field(ge=0)]
+    via: Literal["ssh", "srun"]
+
+
 class Certificate(Record):
     """The result of one run of envbuilder's checks."""
 
@@ -66,6 +74,7 @@ class Certificate(Record):
     tested_gpus: tuple[Gpu, ...]  # the ones that torch ran the checks on
     targets: tuple[str, ...]  # the compute capabilities that machine code was demanded for
     world_size: Annotated[int, Field(ge=0)]  # the fewest ranks in any distributed check
+    nodes: Nodes | None = None  # None for one machine
     versions: dict[str, str]  # as found in the subject
     checks: tuple[Check, ...]
 

@@ -22,6 +22,12 @@ def _measured(check: Check) -> str:
         parts.append(f"{ranks} rank{'s' * (ranks > 1)}")
     if targets := details.get("targets"):
         parts.append(f"for {', '.join(targets)}")
+    if transport := details.get("transport"):
+        parts.append(transport)
+    if interfaces := details.get("interfaces"):
+        parts.append(f"on {', '.join(interfaces)}")
+    if rate := details.get("all_reduce_gb_per_s"):
+        parts.append(f"all-reduce at {rate:g} GB/s")
     return "; ".join(parts)
 
 
@@ -42,6 +48,8 @@ def verdict(certificate: Certificate) -> str:
     else:
         reason = "; ".join(_unexplained(certificate))
         reason = reason or f"{len(certificate.failures)} of {total} checks did not pass"
+    if (nodes := certificate.nodes) and not certificate.failures:
+        reason += f"; {nodes.ranks} ranks on {nodes.count} nodes"
     return f"Level: {certificate.level} ({reason})"
 
 

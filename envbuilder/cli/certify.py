@@ -60,13 +60,29 @@ def certify(
     time_limit: Annotated[
         int | None, typer.Option(metavar="SECONDS", min=1, max=10**6, help="The time limit of each check.")
     ] = None,
+    nodes: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=2, max=256, help="Also check a job on N nodes, through Slurm's srun."),
+    ] = None,
+    salloc: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OPTION", help="For --nodes outside a job, as in --salloc=--partition=gpu. Repeatable."
+        ),
+    ] = None,
+    hostfile: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also check a job on these nodes, through ssh: NAME slots=N."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run real ops and real training in an environment, and say what level it earns."""
     from envbuilder.certify import views
     from envbuilder.workflow import certify as workflow
 
-    options = workflow.CertifyOptions(target, out, quick, only or (), scripts or (), time_limit, junit)
+    options = workflow.CertifyOptions(
+        target, out, quick, only or (), scripts or (), time_limit, junit, nodes, salloc or (), hostfile
+    )
     checked = workflow.certify(options, Reporter())
     if as_json:
         sys.stdout.write(checked.certificate.to_json())
@@ -74,6 +90,13 @@ def certify(
         print_text(views.table(checked.certificate))
     Reporter().say(f"Each check's log is in {checked.logs / 'checks'}")
     conclude(checked.certificate, checked.logs, require.value if require else checked.expected, junit)
+
+
+def node() -> None:
+    """One node's part in `certify --nodes` and `--hostfile`."""
+    from envbuilder.certify.nodes.agent import serve
+
+    serve()
 
 
 def conclude(certificate: "Certificate", logs: Path, required: str | None, junit: Path | None) -> None:

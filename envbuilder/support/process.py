@@ -83,19 +83,28 @@ def together(tasks: Sequence[Callable[[], T]], *, workers: int | None = None) ->
 
 
 @contextlib.contextmanager
-def _job(
-    command: Command, env: Mapping[str, str] | None, cwd: Path | None, *, fed: bool, capture: bool, umask: int
+def started(
+    command: Command,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    *,
+    fed: bool = True,
+    capture: bool = True,
+    output: IO[str] | None = None,
+    reaped: bool = True,
+    umask: int = -1,
 ) -> Iterator["subprocess.Popen[str]"]:
+    """A child to talk to, which ends with the block. One that is not `reaped` must end by itself as stdin closes."""
     _start_reaper()
     marker = f"{_MARKER}{next(_job_numbers)}"
     try:
         child = subprocess.Popen(
             command,
-            env={**(os.environ if env is None else env), marker: "1"},
+            env={**(os.environ if env is None else env), **({marker: "1"} if reaped else {})},
             cwd=cwd,
             stdin=subprocess.PIPE if fed else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if capture else subprocess.STDOUT,
+            stdout=output or subprocess.PIPE,
+            stderr=output or (subprocess.PIPE if capture else subprocess.STDOUT),
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
@@ -141,7 +150,7 @@ def run(
     It times out after `timeout` seconds, or after waiting `stall` seconds on a silent connection.
     """
     checkpoint()
-    started = time.monotonic()
+    began = time.monotonic()
     lines: list[str] = []
     captured: list[str] = []
     stalled = threading.Event()
@@ -168,13 +177,13 @@ def run(
             stalled.set()
 
     _append(log, redact(f"$ {shlex.join(map(str, command))}\n"))
-    with _job(command, env, cwd, fed=stdin is not None, capture=capture, umask=umask) as child:
+    with started(command, env, cwd, fed=stdin is not None, capture=capture, umask=umask) as child:
         pipes = [(feed, child.stdin), (collect if capture else follow, child.stdout), (follow, child.stderr)]
         threads = [threading.Thread(target=work, args=(pipe,), daemon=True) for work, pipe in pipes if pipe]
         waiter = threading.Thread(target=child.wait, daemon=True)
         for thread in (*threads, waiter, threading.Thread(target=watch, args=(child,), daemon=True)):
             thread.start()
-        while waiter.is_alive() and (timeout is None or time.monotonic() - started < timeout):
+        while waiter.is_alive() and (timeout is None or time.monotonic() - began < timeout):
             checkpoint()
             if stalled.is_set():
                 break
@@ -183,7 +192,13 @@ def run(
     for thread in threads:
         thread.join(5)
     returncode = -9 if child.returncode is None else child.returncode
-    return Finished(returncode, "".join(lines), "".join(captured), time.monotonic() - started, timed_out)
+    return Finished(returncode, "".join(lines), "".join(captured), time.monotonic() - began, timed_out)
+
+
+def own_command() -> list[str]:
+    """envbuilder, started the way this process was: by its script, or with -m. It works from any folder."""
+    words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return [sys.executable, *(os.path.abspath(word) if word == sys.argv[0] else word for word in words)]
 
 
 def replace_with(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,11 +11,6 @@ from envbuilder.support.progress import Step
 from envbuilder.sweep.state import RowFolder
 
 TOLD_TO_STOP = (130, -signal.SIGTERM, -signal.SIGINT)
-
-
-def own_command() -> list[str]:
-    """envbuilder, started the way this process was: by its script, or with -m."""
-    return [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]]
 
 
 def child_environment() -> dict[str, str]:
@@ -35,7 +29,7 @@ def call(
             step.detail = " ".join(line.split())  # shown as it is. Only the child's JSON is read.
 
     return process.run(
-        [*own_command(), *arguments, "--json"],
+        [*process.own_command(), *arguments, "--json"],
         env={**child_environment(), **(variables or {})},
         log=logs / "sweep.log" if logs else None,
         capture=True,

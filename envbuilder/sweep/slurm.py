@@ -96,7 +96,7 @@ def _submit(sweep: Sweep, rows: Sequence[SweepRow], cluster: SlurmOptions, repor
         "slurm/task.sh.j2",
         name=name,
         folders=[folder.path for folder in folders],
-        command=child.own_command(),
+        command=process.own_command(),
         flags=sweep.check_flags,
         variables={key: os.environ[key] for key in ("ENVBUILDER_MATRICES_DIR",) if key in os.environ},
     )

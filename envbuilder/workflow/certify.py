@@ -1,6 +1,7 @@
 """`certify`: find the target, run the checks, and keep the folder's certificate true to the latest run."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -8,9 +9,11 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from envbuilder import host
 from envbuilder.certificate.evidence import best_level, meets
+from envbuilder.certificate.levels import ACROSS_NODES
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify import plan, targets
 from envbuilder.inside import layout
@@ -18,6 +21,9 @@ from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
 from envbuilder.workflow.folder import Folder
+
+if TYPE_CHECKING:
+    from envbuilder.certify.nodes.hosts import Hosts
 
 _KINDS = "Give a folder that `envbuilder make` made, a Python interpreter, docker://REF or a .sif file."
 
@@ -31,6 +37,9 @@ class CertifyOptions:
     scripts: Sequence[Path] = ()
     time_limit: int | None = None
     junit: Path | None = None
+    nodes: int | None = None
+    salloc: Sequence[str] = ()
+    hostfile: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -46,13 +55,18 @@ def certify(options: CertifyOptions, reporter: Reporter) -> Checked:
     only = [name.strip().lower() for group in options.only for name in group.split(",")]
     partial = options.quick or bool(only)
     target, made = locate(options.target)
-    best = best_level(host.describe(host.hardware()))
+    best, across = best_level(host.describe(host.hardware())), bool(options.nodes or options.hostfile)
     # Refuse bad input before the last certificate is withdrawn.
-    plan.choose(gpu=best == "certified", locked=bool(target.lock), only=only, scripts=options.scripts)
+    _check_node_flags(options, only, target, made)
+    local = [name for name in only if name not in ACROSS_NODES]
+    plan.choose(
+        gpu=across or best == "certified", locked=bool(target.lock), only=local, scripts=options.scripts
+    )
     if options.junit and options.junit.is_dir():
         raise BadInput(f"--junit takes a file, and {options.junit} is a folder.")
     out = Folder(options.out) if options.out else made
     with contextlib.ExitStack() as held:
+        hosts = held.enter_context(_hosts(options, reporter)) if across else None
         if made and out and out.path == made.path:
             out = None if partial else made
             if out:
@@ -63,18 +77,47 @@ def certify(options: CertifyOptions, reporter: Reporter) -> Checked:
         if options.junit and options.junit.is_file():
             options.junit.unlink()
         logs = out.logs if out else Path(tempfile.mkdtemp(prefix="certify-", dir=cache.part("logs")))
-        certificate = suite.certify(
-            target,
+        run = functools.partial(suite.certify, target, quick=options.quick)
+        if hosts and made and target.lock:
+            from envbuilder.certify.nodes.run import certify as across_nodes
+
+            run = functools.partial(
+                across_nodes, hosts, Path(options.target).expanduser().absolute(), made.env, target.lock
+            )
+        certificate = run(
             reporter=reporter,
             logs=logs,
-            quick=options.quick,
             scripts=options.scripts,
             only=only,
             time_limit=options.time_limit,
         )
         if out:
             out.save_certificate(certificate)
-    return Checked(certificate, logs, None if partial else best)
+    return Checked(certificate, logs, None if partial else best_level(certificate.host))
+
+
+def _check_node_flags(
+    options: CertifyOptions, only: Sequence[str], target: targets.Target, made: Folder | None
+) -> None:
+    across = bool(options.nodes or options.hostfile)
+    problems = {
+        "Give --nodes or --hostfile, not both.": options.nodes and options.hostfile,
+        "--salloc goes with --nodes.": options.salloc and not options.nodes,
+        "The checks across nodes need --nodes or --hostfile.": not across and set(only) & set(ACROSS_NODES),
+        "--quick is for one machine. Across nodes, try --only node-network.": across and options.quick,
+        "--nodes and --hostfile take a folder with an environment, from `make` or from a pack.": across
+        and not (made and target.subject.kind == "environment"),
+    }
+    if found := [problem for problem, applies in problems.items() if applies]:
+        raise BadInput(found[0])
+
+
+def _hosts(options: CertifyOptions, reporter: Reporter) -> "contextlib.AbstractContextManager[Hosts]":
+    from envbuilder.certify.nodes import hosts
+
+    if options.hostfile:
+        return contextlib.nullcontext(hosts.over_ssh(options.hostfile))
+    return hosts.over_srun(options.nodes or 0, options.salloc, reporter)
 
 
 def shortfall(certificate: Certificate, required: str | None) -> str | None:

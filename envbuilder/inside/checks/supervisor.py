@@ -65,12 +65,12 @@ def attempt(folder: Path, rank: int, check: Callable[[], Details]) -> bool:
         result = {"passed": False, "message": str(failure), "fix": failure.fix, "details": failure.details}
     except BaseException as error:  # sys.exit(0) in a library is no pass
         traceback.print_exc()
-        result = {"passed": False, "message": _explain(error)}
+        result = {"passed": False, "message": explain(error)}
     write_json(folder / f"{rank}.json", result)
     return bool(result["passed"])
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if "importlib" not in frame.filename
     ]
