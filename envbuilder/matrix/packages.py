@@ -82,6 +82,9 @@ class Package(Record):
     follows_cuda: bool = False  # its sdist names the -cu12 or -cu13 package of whoever made it; ours is meant
     cxx11_abi: tuple[dict[str, Specifier], ...] = ()  # the stacks in which it has the newer C++ ABI
     prebuilt: Prebuilt | None = None
+    library: bool = (
+        False  # a training library: matrices/libraries/ has its newest working version for each torch
+    )
     build: Build = Field(default_factory=Build)
     # What the check `imports` loads besides the package itself. Left out: its lazy and compiled parts.
     imports: tuple[str, ...] | None = None

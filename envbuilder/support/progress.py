@@ -151,3 +151,10 @@ class Reporter:
         with self._guard:
             sys.stderr.write(text)
             sys.stderr.flush()
+
+
+class QuietReporter(Reporter):
+    """For work that is shown as a part of some other step."""
+
+    def _write(self, text: str) -> None:
+        pass
