@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from envbuilder.cli.certify import Junit, Require, Scripts, conclude
-from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.cli.stack_flags import with_stack_flags
+from envbuilder.cli.output import Json, Verbose, print_json, print_text
+from envbuilder.cli.stack_flags import with_project_flags
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter, typed
 from envbuilder.workflow.options import MakeOptions, StackFlags
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from envbuilder.workflow.make import Made
 
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The folder to write. Default: the stack's id, here.")
+    Path | None,
+    typer.Option(metavar="DIR", help="The folder to write. Default: PROJECT, or else the stack's id."),
 ]
 Ops = Annotated[
     list[str] | None,
@@ -31,7 +32,14 @@ Native = Annotated[
     bool,
     typer.Option("--native", help="Compile CPU ops for the CPU that installs them, not for any modern one."),
 ]
-Update = Annotated[bool, typer.Option("--update", help="Solve again, though DIR has a lock.")]
+Update = Annotated[bool, typer.Option("--update", help="Solve again, moving every package that can move.")]
+Upgrade = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--upgrade-package", metavar="NAME", help="Move this package, and only what it needs moved."
+    ),
+]
+Locked = Annotated[bool, typer.Option("--locked", help="Fail if the lock would have to change. For CI.")]
 NoPins = Annotated[
     bool, typer.Option("--no-pins", help="Solve as of the matrix's date, not to the files that were checked.")
 ]
@@ -41,7 +49,7 @@ def _print_lock(made: "Made") -> None:
     lock = made.lock
     print_json(
         {
-            "folder": str(made.folder.path),
+            "folder": str(made.folder.root),
             "lock": str(made.folder.lock_file),
             "lock_digest": lock.digest,
             "stack": lock.stack.model_dump(),
@@ -51,35 +59,38 @@ def _print_lock(made: "Made") -> None:
     )
 
 
-@with_stack_flags
+@with_project_flags
 def lock(
     flags: StackFlags,
     out: Out = None,
     ops: Ops = None,
     native: Native = False,
     update: Update = False,
+    upgrade: Upgrade = None,
+    locked: Locked = False,
     no_pins: NoPins = False,
     as_json: Json = False,
 ) -> None:
     """Select a stack, lock it and render its Dockerfile. Installs nothing, and works on any system."""
     from envbuilder.workflow import make as workflow
 
-    made = workflow.lock(MakeOptions(flags, out, ops or (), native, update, not no_pins), Reporter())
+    options = MakeOptions(flags, out, ops or (), native, update, not no_pins, upgrade or (), locked)
+    made = workflow.lock(options.configured(), Reporter())
     if as_json:
         _print_lock(made)
         return
     kept = " (as it was; --update solves again)" if made.unchanged else ""
     print_text(f"Lock:    {typed(made.folder.lock_file)}{kept}\nDigest:  {made.lock.digest}")
-    print_text(f"Install: envbuilder make --out {typed(made.folder.path)}")
+    print_text(f"Install: {made.folder.make_command}")
 
 
-def _print_result(made: "Made") -> None:
+def _print_result(made: "Made", verbose: bool) -> None:
     from envbuilder.certify import views
 
     folder = made.folder
     if not made.certificate:
         image = f"docker://{made.image} --out " if made.image else ""
-        print_text(f"Built, and not checked. To check it: envbuilder certify {image}{typed(folder.path)}")
+        print_text(f"Built, and not checked. To check it: envbuilder certify {image}{typed(folder.root)}")
         return
     if made.unchanged:
         print_text(f"Nothing has changed since the checks of {made.certificate.date}.")
@@ -91,13 +102,17 @@ def _print_result(made: "Made") -> None:
         from envbuilder.image.engine import example_command
 
         print_text(f"Image:       {made.image}\nRun:         {example_command(made.image)}")
-        print_text(f"Publish:     envbuilder push {typed(folder.path)} REPO")
+        print_text(f"Publish:     envbuilder push {typed(folder.root)} REPO")
     else:
+        print_text(f"Python:      {typed(folder.env / 'bin/python')}")
         print_text(f"Activate:    . {typed(folder.path / 'activate')}")
-        print_text(f"Or run:      envbuilder run {typed(folder.path)} -- python train.py")
+        inside = folder.is_project and Path.cwd().is_relative_to(folder.root)
+        print_text(
+            f"Or run:      envbuilder run {'' if inside else f'{typed(folder.root)} '}-- python train.py"
+        )
 
 
-@with_stack_flags
+@with_project_flags
 def make(
     flags: StackFlags,
     out: Out = None,
@@ -108,6 +123,8 @@ def make(
     ops: Ops = None,
     native: Native = False,
     update: Update = False,
+    upgrade: Upgrade = None,
+    locked: Locked = False,
     no_pins: NoPins = False,
     image: Annotated[
         bool, typer.Option("--image", help="Build a container image, and check inside it.")
@@ -122,14 +139,16 @@ def make(
         bool, typer.Option("--build-only", help="Stop before the checks, to `certify` on another node.")
     ] = False,
     junit: Junit = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Select a stack, lock it, install it, compile its ops and check it."""
+    """Lock a project or a stack, install it, compile its ops and check it."""
     if build_only and (require or scripts or junit):
         raise BadInput("--build-only runs no checks, so --require, --check and --junit do not apply.")
     options = MakeOptions(
-        flags, out, ops or (), native, update, not no_pins, lock_file, image, base, build_only, scripts or ()
-    )
+        *(flags, out, ops or (), native, update, not no_pins, upgrade or (), locked),
+        *(lock_file, image, base, build_only, scripts or (), require.value if require else None),
+    ).configured()
     if image:
         from envbuilder.workflow.image import make_image as build
     else:
@@ -138,7 +157,7 @@ def make(
     made = build(options, reporter)
     certificate, logs = made.certificate, made.folder.run_logs
     if not as_json:
-        _print_result(made)
+        _print_result(made, verbose)
     elif certificate:
         sys.stdout.write(certificate.to_json())
     else:
@@ -148,7 +167,7 @@ def make(
     if made.kept_previous:
         reporter.say("The previous environment is still the one in use.")
     if certificate:
-        conclude(certificate, logs, require.value if require else None, junit)
+        conclude(certificate, logs, options.require, junit)
 
 
 def diff(

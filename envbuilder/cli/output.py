@@ -9,6 +9,7 @@ import typer
 from envbuilder.support.progress import shown
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every check's time and figures.")]
 
 
 def print_json(document: object) -> None:

@@ -32,11 +32,14 @@ _OPTIONS = {
         list[str],
     ),
     "driver": option("--driver", "VERSION", "The NVIDIA driver that it must run on."),
-    "packages": option("--with", "SPEC", "A package to solve into the same lock. Repeatable.", list[str]),
+    "packages": option("--with", "SPEC", "Add this package to the lock. Repeatable.", list[str]),
     "files": Annotated[
         list[Path] | None,
         typer.Option(
-            "-r", "--requirements", metavar="FILE", help="A requirements.txt or environment.yml. Repeatable."
+            "-r",
+            "--requirements",
+            metavar="FILE",
+            help="A requirements.txt, environment.yml or pyproject.toml.",
         ),
     ],
     "id": option("--id", "ID", "Exactly this stack, as `list` or `check` names it."),
@@ -44,6 +47,18 @@ _OPTIONS = {
         "--torch-source", "pypi|pytorch", f"Take torch from there only. [env: {SOURCE_VARIABLE}]"
     ),
     "matrix_file": option("--matrix", "FILE", "A team's matrix file, whose rows --id then names.", Path),
+}
+_PROJECT = Annotated[
+    Path | None,
+    typer.Argument(metavar="[PROJECT]", help="A project's folder, such as `.`.", show_default=False),
+]
+_OF_A_PROJECT = {
+    "without": option("--without", "NAME", "Remove this package, extra, group or override.", list[str]),
+    "extras": option("--extra", "NAME", "Add these optional dependencies of the project.", list[str]),
+    "groups": option("--group", "NAME", "Add this dependency group of the project.", list[str]),
+    "overrides": option("--override", "SPEC", "Replace what the project says of one package.", list[str]),
+    "as_of": option("--as-of", "DATE", "Take unpinned packages as they were on this day."),
+    "from_python": option("--from", "PYTHON", "Take the packages of this venv or conda environment.", Path),
 }
 
 
@@ -70,3 +85,4 @@ def with_flags(
 
 
 with_stack_flags = with_flags("flags", _OPTIONS, StackFlags)
+with_project_flags = with_flags("flags", {"project": _PROJECT, **_OPTIONS, **_OF_A_PROJECT}, StackFlags)

@@ -56,6 +56,7 @@ def _contents(lock: Lock) -> Contents:
     return {
         **{("python", package.name): (package.version, package.sha256) for package in lock.python},
         **{("conda", package.name): (package.version, package.sha256) for package in lock.conda},
+        **{("editable", local.name): ("(editable)", "") for local in lock.extras.editables},
         **{("setting", name): (value, "") for name, value in settings.items()},
     }
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from envbuilder.inside.arch import PLATFORM
 from envbuilder.inside.layout import LOCK_NAME as LOCK_NAME
+from envbuilder.lock import local_paths
 from envbuilder.lock.model import RECIPE_VERSION, CondaPackage, Lock, PythonPackage
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import MEBIBYTE, read_text
@@ -54,6 +55,8 @@ def _settings(lock: Lock) -> dict[str, str]:
     found["extras"] = {
         key: value for key, value in found["extras"].items() if value or key in _EXTRAS_OF_FORMAT_1
     }
+    for editable in found["extras"].get("editables", ()):
+        editable["path"] = Path(editable["path"]).as_uri()
     found |= lock.model_dump(mode="json", exclude={*_SETTINGS, "conda", "python"}, exclude_defaults=True)
     newer = len(found) > len(_SETTINGS) or len(found["extras"]) > len(_EXTRAS_OF_FORMAT_1)
     texts = {
@@ -62,8 +65,8 @@ def _settings(lock: Lock) -> dict[str, str]:
     return {FORMAT_KEY: FORMATS[newer], **{f"envbuilder.{key}": text for key, text in texts.items()}}
 
 
-def format_lock(lock: Lock) -> str:
-    """The text of the file, written and validated by conda-lock's own models."""
+def format_lock(lock: Lock, folder: Path | None = None) -> str:
+    """The text of the file that is to lie in `folder`, written and validated by conda-lock's own models."""
     from conda_lock.lockfile.v1.models import Lockfile
 
     packages, notes, platform = [], {}, lock.stack.platform
@@ -82,7 +85,8 @@ def format_lock(lock: Lock) -> str:
     }
     document = Lockfile.model_validate({"package": packages, "metadata": metadata}).dict_for_output()
     dumper = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
-    return _HEADER + yaml.dump(document, Dumper=dumper, sort_keys=False, width=1000)
+    text = _HEADER + yaml.dump(document, Dumper=dumper, sort_keys=False, width=1000)
+    return local_paths.relative(text, folder) if folder and lock.asked.project else text
 
 
 def _parse(document: dict[str, Any]) -> Lock:
@@ -103,6 +107,8 @@ def _parse(document: dict[str, Any]) -> Lock:
         layers[entry["manager"]].append(package)
     keys = [key for key in Lock.model_fields if key in _SETTINGS or f"envbuilder.{key}" in custom]
     settings = {key: json.loads(custom[f"envbuilder.{key}"]) for key in keys}
+    for editable in settings["extras"].get("editables", ()):
+        editable["path"] = unquote(urlsplit(editable["path"]).path)
     settings["stack"]["platform"] = " ".join(document["metadata"]["platforms"])
     return Lock.model_validate({**settings, "conda": layers["conda"], "python": layers["pip"]})
 
@@ -123,6 +129,10 @@ def _contradiction(lock: Lock) -> str | None:
 
 @functools.lru_cache(maxsize=4)  # a make reads its lock at several steps
 def parse_lock(text: str, origin: object = "The lock") -> Lock:
+    """Relative addresses are taken from the folder of `origin`, if that is a path."""
+    text = local_paths.absolute(
+        text, origin.absolute().parent.resolve() if isinstance(origin, Path) else Path.cwd()
+    )
     damaged = f"{origin} is damaged"
     hint = "Restore it from version control, or move it away and write a new one with `envbuilder lock`."
     try:

@@ -59,6 +59,20 @@ class OpSettings(Record):
     recipe: int = RECIPE_VERSION
 
 
+class Asked(Record):
+    """The flags that a lock was solved with, so that a later command need not repeat them."""
+
+    project: bool = False  # its local paths are then written relative to the lock
+    files: tuple[str, ...] = ()  # of -r, relative to the project, or else to the lock
+    packages: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
+    as_of: str | None = None
+    versions: tuple[tuple[str, str], ...] = ()  # a project's --torch, --cuda and the like
+
+
 class Lock(Record):
     stack: Stack
     extras: Extras
@@ -67,6 +81,7 @@ class Lock(Record):
     python: tuple[PythonPackage, ...]
     glibc: str = ""  # the oldest that its wheels run on, where that is newer than the matrix's
     as_of: str = ""  # the day that unpinned extras were taken from, whether given or inferred
+    asked: Asked = Asked()
 
     @property
     def packages(self) -> tuple[CondaPackage | PythonPackage, ...]:

@@ -31,7 +31,7 @@ def _pep440(version: str) -> str:
     return ",".join(parts)
 
 
-def _dependency(project: Project, text: str, origin: str, *, export: bool) -> None:
+def add_dependency(project: Project, text: str, origin: str, *, export: bool) -> None:
     requirements_txt.refuse_credentials(text, origin)
     spec = _SPEC.fullmatch(re.sub(r" ?([<>=!~,|]+) ?", r"\1", " ".join(text[:300].lower().split())))
     if not spec:
@@ -95,4 +95,4 @@ def read_file(project: Project, path: Path) -> None:
     for entry in conda:
         name = re.split(r"[=<> ]", entry)[0]
         if not export or canonicalize_name(project_facts().conda.renamed.get(name, name)) not in by_pip:
-            _dependency(project, entry, str(path), export=export)
+            add_dependency(project, entry, str(path), export=export)

@@ -205,14 +205,14 @@ class Project:
             Origin(name=spec.field, text=spec.field + _shown(spec), where=spec.origin) for spec in ours
         ]
         local = {editable.name for editable in self.editables}
-        wheels = {_name(text): text for text in self.wheels if _name(text) not in local}
+        wheels = {name_of(text): text for text in self.wheels if name_of(text) not in local}
         had = request.extras
         extras = Extras(
-            wheels=_joined(had.wheels, (text for text in self.wheels if _name(text) in wheels)),
+            wheels=_joined(had.wheels, (text for text in self.wheels if name_of(text) in wheels)),
             constraints=_joined(had.constraints, self.constraints),
             forced=_joined(had.forced, self.forced),
             conda=_joined(had.conda, self.conda),
-            exported=_joined(had.exported, (text for text in self.exported if _name(text) not in wheels)),
+            exported=_joined(had.exported, (text for text in self.exported if name_of(text) not in wheels)),
             indexes=_joined(had.indexes, self.indexes),
             editables=tuple(dict.fromkeys((*had.editables, *self.editables))),
             as_of=self.as_of or had.as_of,
@@ -221,7 +221,7 @@ class Project:
         return request.model_copy(update={**update, "extras": extras})
 
 
-def _name(text: str) -> str:
+def name_of(text: str) -> str:
     return canonicalize_name(re.split(r"[^\w.-]", text)[0])
 
 

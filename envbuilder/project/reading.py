@@ -1,8 +1,10 @@
 """Read a project's folder, -r and --with, whatever the format of each file."""
 
 import datetime
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -10,6 +12,9 @@ from packaging.utils import canonicalize_name
 from envbuilder.project import pyproject, requirements_txt
 from envbuilder.project.model import Project
 from envbuilder.support.errors import BadInput
+
+if TYPE_CHECKING:
+    from envbuilder.project.interpreter import Interpreter
 
 _LISTS = ("requirements.txt", "environment.yml", "environment.yaml")
 _MOST_FOLDERS = 100
@@ -30,6 +35,7 @@ def read_project(
     overrides: Iterable[str] = (),
     without: Iterable[str] = (),
     as_of: str | None = None,
+    interpreter: "Interpreter | None" = None,
 ) -> Project:
     """`extras` and `groups` are those of the folder, or of a package's file among `files`."""
     replaced = {str(canonicalize_name(found.name)): found for found in map(_override, overrides)}
@@ -64,6 +70,8 @@ def read_project(
             requirements_txt.read_file(project, path)
     if (extras or groups) and not package_read:
         raise BadInput("--extra and --group need a pyproject.toml, setup.py or setup.cfg that has them.")
+    if interpreter:
+        interpreter.add_to(project)
     for package in packages:
         if not package.strip():
             raise BadInput("--with is empty.")
@@ -87,6 +95,16 @@ def finished(project: Project) -> Project:
         project.notes.append(f"Left out, since {reason}: {', '.join(dict.fromkeys(names))}.")
     project.left_out.clear()
     return project
+
+
+def standalone(spec: str, folder: Path) -> str:
+    """A line of --with that starts with its package's name, and means the same from any folder."""
+    project = Project()
+    requirements_txt.read_line(project, spec, "--with", folder)
+    if project.folders and finished(project).editables:
+        local, extras = project.editables[0], "".join(re.findall(r"\[[\w,. -]*\]", spec)[:1])
+        return f"{local.name}{extras} @ {Path(local.path).as_uri()}"
+    return project.wheels[0] if len(project.wheels) == 1 else spec.strip()
 
 
 def _names(texts: Iterable[str]) -> Sequence[str]:

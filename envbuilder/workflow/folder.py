@@ -79,7 +79,9 @@ class Folder:
 
     @property
     def make_command(self) -> str:
-        return f"envbuilder make {'' if self.is_project else '--out '}{typed(self.root)}"
+        lock = None if self.is_project or self._own.exists() else self.read_lock()  # as in a fresh clone
+        project = self.is_project or (lock and lock.asked.project)
+        return f"envbuilder make {'' if project else '--out '}{typed(self.root)}"
 
     @property
     def _store_name(self) -> str:

@@ -1,187 +1,159 @@
-"""Decide which lock the options mean: the given one, the folder's own, or a new one."""
+"""Find the folder that the options mean, and get its lock: the given one, its own, or a new one."""
 
 import importlib
+import tempfile
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from envbuilder.host import hardware
-from envbuilder.lock.file import LOCK_NAME, SIZE_LIMIT, format_lock, parse_lock
-from envbuilder.lock.model import NATIVE, Lock, OpSettings
-from envbuilder.lock.ops import ALL, as_asked, load_ops
-from envbuilder.matrix import Extras, Hardware, Request, Stack, satisfies, serves, summary
-from envbuilder.matrix.stack import Specs
+from envbuilder.inside.layout import LOCK_NAME
+from envbuilder.lock.diff import compare, difference
+from envbuilder.lock.model import Lock
+from envbuilder.lock.ops import load_ops
+from envbuilder.matrix import Extras, Hardware, Request, satisfies
+from envbuilder.project.model import STACK
+from envbuilder.support import cache
 from envbuilder.support.errors import BadInput, Refused
-from envbuilder.support.files import read_text
-from envbuilder.support.progress import Reporter
+from envbuilder.support.progress import Reporter, typed
 from envbuilder.workflow.folder import Folder
+from envbuilder.workflow.lock_plan import Locked as Locked
+from envbuilder.workflow.lock_plan import LockPlan as LockPlan
+from envbuilder.workflow.lock_plan import (
+    announce,
+    as_file,
+    extras_differ,
+    plan_for,
+    read_locked,
+    replanned,
+    select_row,
+)
+from envbuilder.workflow.lock_plan import refuse_unfit as refuse_unfit
 from envbuilder.workflow.options import MakeOptions
 
 
-@dataclass(frozen=True)
-class Locked:
-    lock: Lock
-    text: str
-    fresh: bool = False  # it was solved just now
-    previous: Lock | None = None  # the lock whose versions that solve kept
-    files: tuple[Path, ...] = ()  # the project's files that were read for it
-
-
-@dataclass(frozen=True)
-class LockPlan:
-    """Everything that can be settled before a solve. `locked` is set when none is needed."""
-
-    options: MakeOptions
-    host: Hardware
-    folder: Folder
-    stack: Stack
-    extras: Extras
-    ops: OpSettings
-    locked: Locked | None = None
-    seen: bytes | None = None  # the folder's lock, as it was when this was planned
-
-    @property
-    def specs(self) -> Specs:
-        return self.options.flags.matrix().specs(self.stack)
-
-
 def plan_lock(options: MakeOptions, reporter: Reporter) -> LockPlan:
-    plan = _plan(options, hardware(), reporter)
-    matrix, stack = options.flags.matrix(), plan.stack
-    reporter.say(f"Stack  {stack.id} (in the matrix: {matrix.level_of(stack)})")
-    reporter.say(f"       {summary(stack)}, gcc {stack.gcc}, numpy {stack.numpy}")
-    source = "PyPI" if stack.torch_source == "pypi" else "PyTorch's index"
-    reporter.say(f"       torch from {source}; ops for GPUs {', '.join(stack.gpus)} and {plan.ops.cpu}")
-    for warning in matrix.warnings(stack, Hardware() if options.flags.request().gpus else plan.host):
-        reporter.say(f"note: {warning.message}")
-    return replace(plan, seen=plan.folder.lock_bytes())
-
-
-def _plan(options: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
-    def select(folder: Folder | None, request: Request, ops: Sequence[str], native: bool) -> LockPlan:
-        stack = _select(options, request, host, reporter, by_folder=folder is None)
-        known = load_ops()
-        if any(ALL in item.lower().split(",") for item in ops):
-            for name, reason in known.unbuildable(stack).items():
-                reporter.say(f"note: `all` does not include {name}: {reason}")
-        settings = known.settings(stack, ops, native=native)
-        return LockPlan(options, host, folder or Folder(Path(stack.id)), stack, request.extras, settings)
-
-    asked = (options.flags.request(), options.ops, options.native)
-    if options.lock_file:
-        path, locked = options.lock_file, _read(options.lock_file)
-        folder = Folder(options.out or Path(locked.lock.stack.id))
-        folder.read_lock()  # refuses someone else's
-        hint = "Leave out the flags that differ."
-    else:
-        fresh = None if options.out else select(None, *asked)
-        folder = fresh.folder if fresh else Folder(options.out or Path())
-        old = folder.read_lock()
-        if old and options.update and not options.names_versions:
-            native = options.native or old.ops.cpu == NATIVE
-            return select(folder, _amended(options, old, host), options.ops or as_asked(old.ops), native)
-        if not old or options.update:
-            return fresh or select(folder, *asked)
-        path, locked = folder.lock_file, _read(folder.lock_file)
-        hint = "Add --update to solve it again, or choose another --out."
-    if mismatch := _mismatch(options, locked.lock):
-        raise BadInput(f"{path} does not match this request: {mismatch}.", hint=hint)
-    return LockPlan(options, host, folder, locked.lock.stack, locked.lock.extras, locked.lock.ops, locked)
-
-
-def _read(path: Path) -> Locked:
-    text = read_text(path, limit=SIZE_LIMIT)
-    return Locked(parse_lock(text, path), text)
-
-
-def _mismatch(options: MakeOptions, lock: Lock) -> str | None:
-    """What the options ask for and the lock lacks. A flag that is left out asks for nothing."""
-    request = options.flags.request() if options.names_versions else options.flags.explicit_request()
-    if not satisfies(lock.stack, request):
-        return f"it is for {lock.stack.id} on GPUs {', '.join(lock.stack.gpus)}"
-    asked, held = request.extras.model_dump(), lock.extras.model_dump()
-    if options.names_extras and any(set(asked[kind]) != set(held[kind]) for kind in asked):
-        return f"its extras are {', '.join((*lock.extras.wheels, *lock.extras.conda)) or 'none'}"
-    if options.ops and as_asked(load_ops().settings(lock.stack, options.ops, native=False)) != as_asked(
-        lock.ops
-    ):
-        return f"its ops are {', '.join(as_asked(lock.ops))}"
-    return "its ops are portable, not native" if options.native and lock.ops.cpu != NATIVE else None
-
-
-def _select(
-    options: MakeOptions, request: Request, host: Hardware, reporter: Reporter, *, by_folder: bool
-) -> Stack:
-    matrix = options.flags.matrix()
-
-    def reachable() -> bool:
-        """A row that has its folder here already is kept, so that a rerun does not depend on the network."""
-        for assumed in (True, False) if by_folder else ():
-            row = matrix.select(request, host, pytorch_index_reachable=partial(bool, assumed))
-            if Path(row.id, LOCK_NAME).exists():
-                return assumed
-        from envbuilder.sources.mirrors import find_sources
-
-        if not (found := find_sources().pytorch_reachable()):
-            reporter.say("note: PyTorch's index cannot be connected to, so torch comes from PyPI")
-        return found
-
-    return matrix.select(request, host, pytorch_index_reachable=reachable)
-
-
-def _amended(options: MakeOptions, lock: Lock, host: Hardware) -> Request:
-    """--update with no version flag keeps whatever of the old lock the options do not mention."""
-    request = options.flags.explicit_request()
-    unserved = [gpu.capability for gpu in host.gpus if not serves(lock.stack.gpus, gpu.capability)]
-    kept: dict[str, object] = {"id": lock.stack.id, "torch_source": None}
-    if request.torch_source not in (None, lock.stack.torch_source):
-        kept = lock.stack.model_dump(include={"torch", "cuda", "python", "deepspeed", "bitsandbytes"})
-    kept["gpus"] = request.gpus or (*lock.stack.gpus, *unserved)
-    kept["extras"] = request.extras if options.names_extras else lock.extras
-    return request.model_copy(update=kept)
-
-
-def refuse_unfit(plan: LockPlan) -> None:
-    """A lock is held to the same rules as a request. With --gpu, it is meant for another machine."""
-    request = plan.options.flags.request()
-    host = Hardware() if request.gpus else plan.host
-    machine = Hardware(gpus=host.gpus, driver=request.driver or host.driver)
-    if plan.locked and (problems := plan.options.flags.matrix().problems(plan.stack, machine)):
-        reasons = "".join(f"\n  - {problem.message} [{problem.rule}]" for problem in problems)
-        raise Refused(
-            f"The lock's stack, {plan.stack.id}, cannot work here:{reasons}",
-            hint="Solve again with --update, or name the GPU that it is meant for with --gpu.",
+    host, flags = hardware(), options.flags
+    if options.out or flags.project:
+        _ = flags.settings  # refuses a PROJECT that is no folder
+        plan = plan_for(
+            options, Folder(options.out or flags.project or Path(), project=not options.out), host, reporter
         )
+    elif options.lock_file:
+        plan = plan_for(options, Folder(Path(read_locked(options.lock_file).lock.stack.id)), host, reporter)
+    else:
+        return _plan_by_row(options, host, reporter)
+    announce(plan, plan.stack, reporter)
+    return plan
+
+
+def _plan_by_row(options: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
+    """The folder is named after the row, and extras have a say in the row: with them, a new lock is solved first."""
+    request = options.flags.request()
+    guess = Path(select_row(options, request, host, reporter, by_folder=True).id)
+    has_extras = request.extras != Extras()
+    others = (path.parent for path in sorted(Path().glob(f"torch*-py*/{LOCK_NAME}")) if has_extras)
+    path = (
+        guess
+        if (guess / LOCK_NAME).exists()
+        else next((path for path in others if _is_for(path, request)), guess)
+    )
+    plan = plan_for(options, Folder(path), host, reporter)
+    announce(plan, plan.stack, reporter)
+    if plan.old or not has_extras:
+        return plan
+    with cache.in_use():
+        lock = _solve(plan, Path(tempfile.mkdtemp(prefix="lock-", dir=cache.part("logs"))), reporter)
+    folder = Folder(Path(lock.stack.id))
+    if folder.read_lock():
+        hint = "Name it with --out to change it, or name another folder."
+        raise BadInput(f"{typed(folder.root)} already holds another lock of this stack.", hint=hint)
+    locked = replace(as_file(lock, folder), fresh=True)
+    return replace(plan, folder=folder, stack=lock.stack, ops=lock.ops, locked=locked)
+
+
+def _is_for(folder: Path, request: Request) -> bool:
+    try:
+        lock = read_locked(folder / LOCK_NAME).lock
+    except BadInput:
+        return False
+    return (
+        lock.stack.id == folder.name
+        and satisfies(lock.stack, request)
+        and not extras_differ(lock.extras, request.extras)
+    )
 
 
 def obtain(plan: LockPlan, reporter: Reporter) -> Locked:
-    """Call this while holding the folder."""
-    if plan.folder.lock_bytes() != plan.seen:  # another make wrote it while this one waited
-        plan = replace(_plan(plan.options, plan.host, reporter), folder=plan.folder)
-    if plan.locked:
-        return plan.locked
-    from envbuilder.lock.pins import Pins, read_pins
-    from envbuilder.lock.solve import solve
-    from envbuilder.sources.mirrors import find_sources
+    """Call this while holding the folder. It says how the lock changes."""
+    plan = replanned(plan, reporter)
+    locked = plan.locked
+    if not locked:
+        locked = as_file(_solve(plan, plan.folder.run_logs, reporter), plan.folder)
+        locked = replace(locked, fresh=True, previous=None if plan.options.update else plan.old)
+    before = plan.folder.read_lock() or plan.old
+    if before and before != locked.lock:
+        moved = difference(before, locked.lock)
+        reporter.say(
+            f"The lock changes:\n{moved}" if moved else "The lock notes the new request. No package moves."
+        )
+    elif before and locked.fresh:
+        reporter.say("The lock stays as it is: nothing can move.")
+    if locked.fresh and (interpreter := plan.options.flags.interpreter):
+        _say_moved_from(interpreter.versions, locked.lock, reporter)
+    return replace(locked, files=plan.wanted.files)
 
-    sources = find_sources()
+
+def _say_moved_from(versions: Mapping[str, str], lock: Lock, reporter: Reporter) -> None:
+    found = {package.name: package.version for package in lock.packages} | {"python": lock.stack.python}
+    found |= {local.name: versions.get(local.name, "") for local in lock.extras.editables}
+    had, has = (
+        {("python", name): (version.partition("+")[0], "") for name, version in side.items()}
+        for side in (versions, found)
+    )
+    moved = compare(had, {key: value for key, value in has.items() if key in had or key[1] in STACK})
+    reporter.say(f"Compared with that interpreter:\n{moved}" if moved else "Every package keeps its version.")
+
+
+def _solve(plan: LockPlan, logs: Path, reporter: Reporter) -> Lock:
     # A second's worth of imports, done while the solvers run.
     loader = threading.Thread(target=importlib.import_module, args=("conda_lock.lockfile.v1.models",))
     loader.start()
     try:
-        lock = solve(
-            plan.stack,
-            plan.specs,
-            plan.extras,
-            plan.ops,
-            pins=read_pins(plan.stack.id) if plan.options.use_pins else Pins({}),
-            sources=sources,
-            reporter=reporter,
-            logs=plan.folder.run_logs,
-        )
+        for request in plan.requests:
+            try:
+                lock = _resolve(plan, request, logs, reporter)
+                break
+            except Refused:
+                if request is plan.requests[-1]:
+                    raise
     finally:
         loader.join()
-    text = format_lock(lock)
-    return Locked(parse_lock(text), text, fresh=True)  # what is installed is what the file will give later
+    if lock.stack.id != plan.stack.id:
+        announce(plan, lock.stack, reporter)
+    asked = plan.wanted.asked
+    if not satisfies(lock.stack, Request.model_validate(dict(asked.versions))):
+        asked = asked.model_copy(update={"versions": ()})
+    return lock.model_copy(update={"asked": asked})
+
+
+def _resolve(plan: LockPlan, request: Request, logs: Path, reporter: Reporter) -> Lock:
+    """previous = None if plan.options.update else plan.old; upgrade = plan.upgrade;
+    prefer = plan.options.flags.interpreter.versions; reachable = pytorch_reachable(reporter)."""
+    from envbuilder.lock.pins import Pins, read_pins
+    from envbuilder.lock.solve import solve
+    from envbuilder.sources.mirrors import find_sources
+
+    options = plan.options
+    stack = select_row(options, request, plan.host, reporter, by_folder=False)
+    return solve(
+        stack,
+        plan.matrix.specs(stack),
+        request.extras,
+        load_ops().settings(stack, options.ops, native=options.native),
+        pins=read_pins(stack.id) if options.use_pins else Pins({}),
+        sources=find_sources(),
+        reporter=reporter,
+        logs=logs,
+    )

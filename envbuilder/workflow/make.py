@@ -37,7 +37,7 @@ def lock(options: MakeOptions, reporter: Reporter) -> Made:
     with plan.folder.exclusive(reporter), cache.in_use():
         locked = obtain(plan, reporter)
         write_lock(plan.folder, locked)
-    return Made(plan.folder, locked.lock, unchanged=plan.locked is not None)
+    return Made(plan.folder, locked.lock, unchanged=not locked.fresh)
 
 
 def make(options: MakeOptions, reporter: Reporter) -> Made:
