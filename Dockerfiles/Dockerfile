@@ -81,6 +81,7 @@ RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,sou
 
 FROM ops AS compile-extras
 RUN --mount=from=tools,source=/run/tools,target=/run/tools --mount=from=plan,source=/plan/compile-extras,target=/run/step \
+    --mount=type=cache,id=envbuilder-objects,target=/run/objects,sharing=locked \
     --mount=type=secret,id=site --mount=type=secret,id=ca --mount=type=secret,id=netrc \
     sh /run/tools/tools.sh /opt/envbuilder/bin/python /run/step/inside image compile-extras
 

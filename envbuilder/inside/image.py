@@ -46,6 +46,7 @@ def run_step(name: str, plan: dict[str, Any]) -> None:
     with alone(PREFIX, Path("/run/tools/site"), GIVEN, BUILT) as installer:
         if name.startswith("compile-"):  # it leaves wheels in BUILT, and nothing else of it is shipped
             BUILT.mkdir(exist_ok=True)
+            installer.objects = Path("/run/objects")
             for folder in GIVEN.glob("*/built"):
                 shutil.copytree(folder, BUILT / folder.parent.name)
             wanted = [package for package in plan["sources"] if not installer.is_built(package)]

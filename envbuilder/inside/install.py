@@ -96,6 +96,7 @@ class Installer:
     files: Path
     built: Path
     caches: Mapping[str, Path] = field(default_factory=dict)  # of "conda" and "wheels", where they last
+    objects: Path | None = None  # where a build that is stopped leaves the files that it has compiled
     group_cache: bool = False
     vouched: manifest.Vouched = field(default_factory=dict)
     _hashed: manifest.Files = field(default_factory=dict, init=False)
@@ -305,9 +306,19 @@ class Installer:
 
     def _build(self, package: Json, out: Path) -> None:
         """With the environment's own Python, and none of the user's build settings."""
-        folder, job = self.work / f"source-{package['name']}", self.work / "build.json"
-        project = self.fetch_source(package, folder) / (package["subdirectory"] or "")
-        job.write_text(json.dumps({**package, "jobs": self.jobs(package)}))
+        # Under the prefix, source and headers keep their relative places from one attempt to the next.
+        folder, job = (self.work if "ops" in package else self.prefix) / ".build", self.work / "build.json"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        project = self.fetch_source(package, folder / "source") / (package["subdirectory"] or "")
+        objects = (self.objects or self.work) / f"{package['key']}.objects-{os.getuid()}"
+        here = {
+            "jobs": self.jobs(package),
+            "memory": self.memory,
+            "scratch": str(folder),
+            "objects": str(objects),
+        }
+        job.write_text(json.dumps({**package, **here}))
         clean = {"PATH": os.defpath, "HOME": str(self.work), "TMPDIR": str(self.work), "LANG": "C.UTF-8"}
         command: Command = [self.python, INSIDE, "build.ops" if "ops" in package else "build.package"]
         task = Task(f"building {package['name']}", f"build-{package['name']}", package)
