@@ -14,18 +14,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from envbuilder.inside.arch import MACHINE, PLATFORM
 from envbuilder.support import process
+from envbuilder.support.errors import BadInput
 
 if TYPE_CHECKING:
     from envbuilder.certificate.model import Machine
     from envbuilder.support.stack import Hardware
 
 ROOT = Path("/")
+_WSL_DRIVER = "usr/lib/wsl/lib"  # not on the PATH of ssh, sudo or a service
 _SMI_SECONDS = 30  # without persistence mode, a node with eight GPUs takes a while to answer
 
 
 class _Device(NamedTuple):
     name: str
-    capability: str
+    capability: str  # empty where the driver does not give it
     driver: str
     uuid: str
 
@@ -38,14 +40,15 @@ def _read(path: Path) -> str:
 
 
 def _smi(*arguments: str) -> process.Finished | None:
-    program = shutil.which("nvidia-smi")
+    program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=ROOT / _WSL_DRIVER)
     return process.run([program, *arguments], timeout=_SMI_SECONDS) if program else None
 
 
 def _from_smi() -> list[_Device]:
     answer = _smi("--query-gpu=name,compute_cap,driver_version,uuid", "--format=csv,noheader")
     lines = re.findall(
-        r"(?m)^(.+?), *(\d+\.\d+), *(\d[\d.]*)(?:, *(\S+))? *$", answer.output if answer else ""
+        r"(?m)^(.+?), *(?:(\d+\.\d+)|\[?[A-Z][^,]*), *(\d[\d.]*)(?:, *(\S+))? *$",
+        answer.output if answer else "",
     )
     return [_Device(*line) for line in lines]
 
@@ -95,7 +98,9 @@ def _visible_devices() -> list[_Device]:
     selection = _selection()
     if selection == []:
         return []
-    devices = _from_smi() or _from_nvml()
+    devices = _from_smi()
+    if not devices or not all(device.capability for device in devices):
+        devices = max(_from_nvml(), devices, key=len)
     if selection is None:
         return devices
     # CUDA numbers unlike GPUs by speed and nvidia-smi by bus, so a number is only a sure guide in bus order.
@@ -108,18 +113,35 @@ def _visible_devices() -> list[_Device]:
     return chosen or devices
 
 
+def _by_name(name: str) -> str:
+    from envbuilder.matrix import load_matrix
+
+    try:
+        return load_matrix().parse_gpu(name).capability
+    except BadInput:
+        return ""
+
+
 def hardware() -> "Hardware":
     """The GPUs that this process may use, their driver, and glibc."""
     from envbuilder.support.stack import Gpu, Hardware
 
     devices = _visible_devices()
+    gpus = [
+        Gpu(name=device.name, capability=device.capability or _by_name(device.name)) for device in devices
+    ]
+    unreadable = next((gpu.name for gpu in gpus if not gpu.capability), None)
+    if not devices and _selection() != [] and gpu_present():
+        unreadable = "GPU"
     glibc = None
     with contextlib.suppress(AttributeError, OSError, ValueError):
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ") or None
     return Hardware(
-        gpus=tuple(Gpu(name=device.name, capability=device.capability) for device in devices),
+        gpus=tuple(gpu for gpu in gpus if gpu.capability),
         driver=(devices[0].driver or None) if devices else None,
         glibc=glibc,
+        unreadable=unreadable,
+        foreign_cpu=platform.system() == "Linux" and platform.machine() != MACHINE,
     )
 
 
@@ -128,7 +150,8 @@ def describe(found: "Hardware") -> "Machine":
     from envbuilder.certificate.model import Machine
 
     present = bool(found.gpus) or gpu_present()
-    return Machine(**dict(found), gpu_present=present, cpu=cpu_name(), kernel=platform.release())
+    known = found.model_dump(include={"gpus", "driver", "glibc"})
+    return Machine(**known, gpu_present=present, cpu=cpu_name(), kernel=platform.release())
 
 
 def conda_platform() -> str:

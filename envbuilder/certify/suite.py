@@ -14,7 +14,7 @@ from envbuilder import __version__, host
 from envbuilder.certificate.evidence import grade
 from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS
 from envbuilder.certificate.model import SCHEMA, Certificate, Check, Machine
-from envbuilder.certify import plan
+from envbuilder.certify import bug_report, plan
 from envbuilder.certify.checks import CheckSpec
 from envbuilder.certify.privacy import Anonymiser
 from envbuilder.certify.targets import Target
@@ -64,7 +64,8 @@ def certify(
         facts = {**plan.lock_facts(lock), "just_installed": just_installed} if lock else None
         ended = _drive(target, facts, specs, machine, folders, logs, step, time_limit or _IMPORT_SECONDS)
         places = _read(scratch / "places.json") or {}
-        hide = Anonymiser({**places, str(scratch): "$SCRATCH", str(CHECKS_DIR): "$CHECKS"})
+        places = {os.getcwd(): "$PWD", **places, str(scratch): "$SCRATCH", str(CHECKS_DIR): "$CHECKS"}
+        hide = Anonymiser({str(logs.absolute().parent): "$FOLDER", **places})
         found = [_collect(spec, scratch / str(index), ended, logs, hide) for index, spec in enumerate(specs)]
         checks = [check for check in found if check]
         step.detail = f"{sum(check.status == 'passed' for check in checks)} of {len(checks)} passed"
@@ -96,7 +97,10 @@ def certify(
         },
         checks=tuple(checks),
     )
-    return draft.model_copy(update={"level": grade(draft)})
+    certificate = draft.model_copy(update={"level": grade(draft)})
+    own = {spec.name: log_file(logs, spec.name) for spec in specs if spec.function != "launched.script"}
+    bug_report.write(logs, certificate, own, hide)
+    return certificate
 
 
 def _scratch(logs: Path) -> "tempfile.TemporaryDirectory[str]":
@@ -143,6 +147,7 @@ def _drive(
     )
     for old in [
         logs / "certify.log",
+        logs / bug_report.NAME,
         *(log_file(logs, spec.name + end) for spec in specs for end in ("", _PEER)),
     ]:
         old.unlink(missing_ok=True)

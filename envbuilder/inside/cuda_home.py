@@ -25,6 +25,18 @@ def _merge(folder: Path, into: Path) -> None:
             _link(into / entry.name, entry)
 
 
+def _keep_cudnn_home(site: Path) -> None:
+    """Without these links, cuDNN takes parts of itself, or NVRTC, from the host."""
+    nvidia = site / "nvidia"
+    for record in site.glob("nvidia_cudnn*.dist-info"):
+        # It opens libcudnn_graph.so.9.1.0 in preference to libcudnn_graph.so.9, which is all that its wheel has.
+        major, minor, patch = record.stem.partition("-")[2].split(".")[:3]
+        for library in nvidia.glob(f"cudnn/lib/libcudnn_*.so.{major}"):
+            _link(library.with_name(f"{library.name}.{minor}.{patch}"), library)
+    if (nvidia / "cuda_nvrtc").is_dir() and not (nvidia / "nvrtc").exists():
+        _link(nvidia / "nvrtc", nvidia / "cuda_nvrtc")  # the name in cuDNN 9.1's search path
+
+
 def assemble(prefix: Path, site: Path) -> None:
     home, target = prefix / "cuda", prefix / "targets" / arch.CUDA_TARGET
     shutil.rmtree(home, ignore_errors=True)
@@ -32,7 +44,8 @@ def assemble(prefix: Path, site: Path) -> None:
     _link(home / "lib", home / "lib64")
     if (prefix / "nvvm").is_dir():
         _link(home / "nvvm", prefix / "nvvm")
-    wheels = sorted(path for path in site.glob("nvidia/*") if path.is_dir())
+    _keep_cudnn_home(site)
+    wheels = sorted(path for path in site.glob("nvidia/*") if path.is_dir() and not path.is_symlink())
     # Headers: nvcc's own first, since they must match the compiler.
     for folder in (target, *wheels):
         _merge(folder / "include", home / "include")

@@ -24,7 +24,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from . import activation, arch, archives, cuda_home, events, isolation, layout, manifest, stall
+from . import activation, arch, archives, cuda_home, events, gpu_fixes, isolation, layout, manifest, stall
 
 if TYPE_CHECKING:
     Json = dict[str, Any]
@@ -295,6 +295,7 @@ class Installer:
         if plan["link"]:
             cuda_home.assemble(self.prefix, layout.site_packages(self.prefix))
             self.add_startup_module(Path(activation.__file__), activation.MODULE)
+            self.add_startup_module(Path(gpu_fixes.__file__), gpu_fixes.MODULE)
 
     def add_startup_module(self, source: Path, module: str) -> None:
         site = layout.site_packages(self.prefix)

@@ -79,6 +79,7 @@ class RulesFile(Record):
 
 
 class GpusFile(Record):
+    arm_only: tuple[Text, ...] = ()  # names and capabilities
     gpus: dict[Minor, tuple[Text, ...]] = Field(default_factory=dict)
 
 

@@ -21,6 +21,8 @@ class Hardware(Record):
     gpus: tuple[Gpu, ...] = ()
     driver: str | None = None
     glibc: str | None = None
+    unreadable: str | None = None  # a GPU that is there too, and whose capability is not known
+    foreign_cpu: bool = False  # it runs Linux on a CPU that environments are not built for
 
 
 class Stack(Record):

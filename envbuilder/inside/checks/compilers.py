@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 from typing import Any
 
 import torch
@@ -21,13 +20,11 @@ def _offer_driver_stub(context: Context) -> None:
     import triton
     from triton.common import build
 
-    folder = context.work / "stub"
-    folder.mkdir()
-    for name in ("libcuda.so", "libcuda.so.1"):
-        (folder / name).symlink_to(toolchain.driver_stub())
     toolchain.load_driver_stub()
-    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    build.libcuda_dirs = lambda: [str(folder)]
+    if (
+        not context.lock
+    ):  # a made environment has to find one to link with by itself, as it must on a GPU host
+        build.libcuda_dirs = lambda: [str(toolchain.driver_stub().parent)]
     if triton.__version__.startswith("2.3."):  # it asks the GPU's driver which of its own files is the binary
         triton.runtime.driver.binary_ext = "cubin"
 
