@@ -76,6 +76,7 @@ class Certificate(Record):
     world_size: Annotated[int, Field(ge=0)]  # the fewest ranks in any distributed check
     nodes: Nodes | None = None  # None for one machine
     versions: dict[str, str]  # as found in the subject
+    editable: tuple[str, ...] = ()  # local packages, whose code the lock and its digest do not cover
     checks: tuple[Check, ...]
 
     def to_json(self) -> str:

@@ -83,6 +83,7 @@ def lock_facts(lock: Lock) -> dict[str, object]:
         "conda": {package.name: package.version for package in lock.conda},
         "python": versions,
         "extras": sorted(extras & versions.keys()),  # one whose marker is false was not installed
+        "editable": [local.name for local in lock.extras.editables],
         "ops": lock.ops.names,
         "torch_cuda": lock.stack.torch_cuda,
         "gpus": lock.stack.gpus,

@@ -7,7 +7,10 @@ import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from envbuilder.inside import layout, manifest
+from envbuilder.install import editables
 from envbuilder.install.wheel_cache import build_key
 from envbuilder.lock.model import Lock
 from envbuilder.support import cache
@@ -86,6 +89,24 @@ def inspect(prefix: Path, lock: Lock) -> Drift:
         problems.insert(
             0, "an older envbuilder made it, and an edit of its files would reach other environments"
         )
+    problems = problems or editables.problems(prefix, lock)
     if not problems and found != recorded:  # a new hard link changes the stamps and nothing else
         manifest.write(prefix, digest, found)
     return Drift(problems, changes.get("changed", []) + changes.get("added", []), bool(changes) or moved)
+
+
+def installed_by_hand(prefix: Path, found: Drift, lock: Lock) -> dict[str, str | None]:
+    """Packages that a new environment would lack, as "name version", with the --with of each that was asked for."""
+    locked = {(package.name, package.version) for package in lock.python}
+    local = {editable.name for editable in lock.extras.editables}
+    packages: dict[str, str | None] = {}
+    for path in (prefix / name for name in found.foreign if name.endswith(".dist-info/METADATA")):
+        text, _, version = path.parent.stem.partition("-")
+        if (name := canonicalize_name(text)) not in local and (name, version.partition("+")[0]) not in locked:
+            from envbuilder.project.interpreter import requirement_line
+
+            spec = f"{name}=={version}"
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                spec = requirement_line(name, json.loads(path.with_name("direct_url.json").read_bytes()))
+            packages[f"{name} {version}"] = spec if path.with_name("REQUESTED").exists() else None
+    return packages

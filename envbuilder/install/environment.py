@@ -13,7 +13,7 @@ from envbuilder import host
 from envbuilder.diagnose import explain
 from envbuilder.inside import events
 from envbuilder.inside.install import Failed, Installer, Task
-from envbuilder.install import drift, preflight, wheel_cache
+from envbuilder.install import drift, editables, preflight, wheel_cache
 from envbuilder.install.plan import install_plan
 from envbuilder.lock import sdists
 from envbuilder.lock.model import Lock
@@ -110,6 +110,9 @@ class HostInstaller(Installer):
     def together(self, tasks: Sequence[Callable[[], object]]) -> None:
         process.together(tasks)
 
+    def install_local(self) -> None:
+        editables.install(self, self.lock)
+
     def is_built(self, package: Json) -> bool:
         return wheel_cache.cached_build(package["key"]) is not None
 
@@ -142,6 +145,7 @@ def install(
     previous: Lock | None = None,
 ) -> None:
     """With `previous`, the prefix holds that lock, is not in use yet, and differs only in Python packages."""
+    editables.require_present(lock)
     installer, plan = HostInstaller(lock, prefix, work, logs, reporter), install_plan(lock, lock_text)
     if previous:
         old = install_plan(previous, "")

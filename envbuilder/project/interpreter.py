@@ -85,7 +85,7 @@ def _needs(package: Mapping[str, Any], python: str) -> Iterator[str]:
             yield canonicalize_name(need.name)
 
 
-def _line(name: str, origin: Mapping[str, Any]) -> str:
+def requirement_line(name: str, origin: Mapping[str, Any]) -> str:
     """By name, unless it came from a repository, an address, or a file or folder that is still there."""
     url = origin.get("url", "")
     if not url or (url.startswith("file:") and not os.path.exists(unquote(urlsplit(url).path))):
@@ -130,7 +130,7 @@ def read_interpreter(given: Path) -> Interpreter:
         line
         for name, one in sorted(installed.items())
         if not _NOT_ASKED_FOR.fullmatch(name) and not (conda and one["installer"] == "conda")
-        if (line := _line(name, one["origin"])) != name or name not in needed
+        if (line := requirement_line(name, one["origin"])) != name or name not in needed
     ]
     versions = {str(name): one["version"] for name, one in installed.items()}
     return Interpreter({**versions, "python": found["python"]}, tuple(lines), tuple(conda))

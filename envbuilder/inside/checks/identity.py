@@ -71,8 +71,9 @@ def lock(context: Context) -> Details:
         for file in record.get("files", ())
         if (found := re.search(r"site-packages/([^/-]+)[^/]*\.(dist|egg)-info", file))
     }
+    expected = from_conda | set(locked.get("editable", ()))
     added = {name: conda[name] for name in conda.keys() - locked["conda"].keys()}
-    added.update({name: wheels[name] for name in wheels.keys() - locked["python"].keys() - from_conda})
+    added.update({name: wheels[name] for name in wheels.keys() - locked["python"].keys() - expected})
     problems = [
         *_differences(locked["python"], wheels),
         *_differences(locked["conda"], conda),
@@ -94,7 +95,7 @@ def packages(context: Context, checked: Sequence[str] = ()) -> Details:
     versions = {"python": platform.python_version(), **{n: installed[n] for n in names if installed.get(n)}}
     if missing:
         fix = REMAKE if context.lock else "Install what is missing, or use `envbuilder make`."
-        raise Failure(f"not installed: {', '.join(missing)}", fix, {"versions": versions})
+        raise Failure(f"not installed: {', '.join(missing)}", fix, {"versions": versions, "missing": missing})
     return {"versions": versions}
 
 
