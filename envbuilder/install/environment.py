@@ -40,7 +40,7 @@ def build_failure(what: str, output: str, log: Path) -> Refused:
     return Refused(f"{headline}\n{evidence[:2000]}", hint=hint, log=log)
 
 
-def _follower(step: Step) -> Callable[[str], None]:
+def _follower(step: Step, reporter: Reporter) -> Callable[[str], None]:
     downloads: dict[str, bool] = {}
 
     def follow(line: str) -> None:
@@ -48,6 +48,8 @@ def _follower(step: Step) -> Callable[[str], None]:
         if verb in ("Downloading", "Downloaded"):  # uv's words, which are only shown
             downloads[name] = verb == "Downloaded"
             step.detail = f"{sum(downloads.values())} of {len(downloads)} large downloads"
+        elif note := events.last("note", line):
+            reporter.say(f"note: {note}")
         else:
             step.detail = events.last("progress", line) or step.detail
 
@@ -69,13 +71,14 @@ class HostInstaller(Installer):
             files=work / "given",
             built=work / "built",
             caches={name: cache.part(name) for name in ("conda", "wheels")},
+            objects=cache.part("built"),
             group_cache=bool(cache.others_bits()),
         )
 
     def run(
         self, task: Task, command: process.Command, env: Mapping[str, str], stdin: str | None = None
     ) -> None:
-        follow = _follower(_step.get(Step("")))
+        follow = _follower(_step.get(Step("")), self.reporter)
         umask = 0o022 & ~cache.others_bits() if task.fills_cache and self.group_cache else -1
         finished = process.run(
             command, env=env, cwd=self.work, log=self._log(task), stdin=stdin, on_line=follow, umask=umask
