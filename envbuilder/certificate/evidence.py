@@ -156,16 +156,13 @@ def is_current_here(
     certificate: Certificate,
     lock_digest: str,
     machine: Machine,
-    scripts: Sequence[Path] = (),
     image_digest: str | None = None,
 ) -> bool:
     """Whether checking this environment or image again would only repeat it. Drift is not seen."""
-    ran = {str(check.details.get("sha256")) for check in certificate.checks}
     subject = Subject(kind="image" if image_digest else "environment", image_digest=image_digest)
-    return (
-        is_current(certificate, lock_digest)
-        and (certificate.subject, certificate.host) == (subject, machine)
-        and all(script.is_file() and script_digest(script) in ran for script in scripts)
+    return is_current(certificate, lock_digest) and (certificate.subject, certificate.host) == (
+        subject,
+        machine,
     )
 
 

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from envbuilder import __version__
 from envbuilder.ci import announce
 from envbuilder.cli import cache, certify, diagnose, make, matrix, publish, run, stacks
 from envbuilder.cli.output import print_json
+from envbuilder.support.cache import denied
 from envbuilder.support.errors import BadInput, EnvbuilderError, Unavailable
 from envbuilder.support.progress import Reporter, printable
 
@@ -61,6 +63,8 @@ def _from_os(error: OSError) -> EnvbuilderError:
     message = f"{error.strerror or error}{where}."
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Unavailable(message, hint="Free some space (see `envbuilder cache`) and run it again.")
+    if error.errno in (errno.EACCES, errno.EROFS) and error.filename:
+        return denied(Path(error.filename), error.strerror or "")
     bad_path = (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
     return BadInput(message) if error.errno in bad_path else Unavailable(message)
 

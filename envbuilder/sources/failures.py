@@ -5,9 +5,15 @@ import shutil
 from pathlib import Path
 
 from envbuilder.inside import stall
+from envbuilder.support import cache
 from envbuilder.support.errors import EnvbuilderError, Refused, Unavailable
+from envbuilder.support.paths import cache_dir
 
 _DISK = re.compile(r"(?i)no space left|disk quota exceeded|os error (28|122)\b")
+_DENIED = re.compile(r"\(os error (13|30)\)")
+_NO_THREADS = re.compile(
+    r"(?i)can't start new thread|failed to spawn (\w+ )?thread|can't spawn worker thread"
+)
 _HASH = re.compile(r"(?i)(hash|sha256|checksum) mismatch")
 _NETWORK = re.compile(
     r"(?i)failed to (fetch|download)|error sending request|connection (refused|reset|closed)|timed out"
@@ -58,6 +64,15 @@ def failure(doing: str, output: str, log: Path | None) -> EnvbuilderError:
     cause = "\n".join(lines[-_SHOWN_LINES:] if first is None else lines[first : first + _SHOWN_LINES])
     if _DISK.search(output):
         return full_disk(doing, log)
+    if _DENIED.search(cause):
+        hint = cache.denied(cache_dir()).hint
+        return Unavailable(f"Access was denied while {doing}:\n{cause}", hint=hint, log=log)
+    if _NO_THREADS.search(output):
+        return Unavailable(
+            f"No more threads could be started while {doing}:\n{cause}",
+            hint="Raise `ulimit -u`, end other processes, or run this in a job on a compute node.",
+            log=log,
+        )
     if _HASH.search(output):
         return Refused(
             f"A file does not have the hash that the lock expects, so nothing was installed:\n{cause}",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import stat
 import sys
@@ -75,6 +76,23 @@ def _file_sizes(folder: Path) -> Iterator[int]:
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # a running make may remove it
                 yield os.lstat(os.path.join(parent, name)).st_size
+
+
+def denied(path: Path, reason: str = "Permission denied") -> Unavailable:
+    """Whose it is, and the way on."""
+    existing = next(place for place in (path.absolute(), *path.absolute().parents) if os.path.lexists(place))
+    whose = ""
+    with contextlib.suppress(OSError, KeyError, NotImplementedError):
+        whose = f" {existing} is {stat.filemode(existing.stat().st_mode)} and belongs to user {existing.stat().st_uid}."
+        whose = f"{whose.rpartition(' user ')[0]} {existing.owner()}."
+    hint = "Choose a folder that you can write to, or ask its owner for access."
+    if path.absolute().is_relative_to(cache_dir()):
+        top = shlex.quote(str(cache_dir()))
+        hint = (
+            "Set ENVBUILDER_CACHE_DIR to a folder of your own. To share this cache with a group, its owner runs: "
+            f"chgrp -R GROUP {top} && chmod -R g+rwX {top} && chmod g+s {top}"
+        )
+    return Unavailable(f"{reason}: {path}.{whose}", hint=hint)
 
 
 def require_locks(folder: Path, hint: str) -> None:

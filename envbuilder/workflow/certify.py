@@ -17,6 +17,7 @@ from envbuilder.certificate.levels import ACROSS_NODES
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify import plan, targets
 from envbuilder.inside import layout
+from envbuilder.install import preflight
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
@@ -64,7 +65,13 @@ def certify(options: CertifyOptions, reporter: Reporter) -> Checked:
     )
     if options.junit and options.junit.is_dir():
         raise BadInput(f"--junit takes a file, and {options.junit} is a folder.")
+    preflight.check_surroundings()
     out = Folder(options.out) if options.out else made
+    if made and not options.out and not os.access(made.path, os.W_OK):
+        reporter.say(
+            f"note: you cannot write to {made.path}, so its certificate stays. --out DIR saves the new one."
+        )
+        out = None
     with contextlib.ExitStack() as held:
         hosts = held.enter_context(_hosts(options, reporter)) if across else None
         if made and out and out.path == made.path:

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envbuilder.inside.layout import LOCK_NAME
-from envbuilder.support import git
+from envbuilder.install import replaced
+from envbuilder.support import cache, git
 from envbuilder.support.errors import BadInput
 from envbuilder.support.files import write_text
 from envbuilder.support.paths import cache_dir
@@ -169,6 +170,9 @@ class Folder:
         from filelock import FileLock, Timeout
 
         self._own.mkdir(parents=True, exist_ok=True)
+        cache.require_locks(
+            self._own, f"Choose another --out, or link {self._own} to a folder on another one."
+        )
         guard = FileLock(self._own / "lock")
         try:
             guard.acquire(timeout=0)
@@ -181,8 +185,12 @@ class Folder:
             self._tidy(stores)
             yield
         finally:
-            self._tidy(stores)
+            kept = self._tidy(stores)
             guard.release()
+            for path, why in kept.items():
+                reporter.say(
+                    f"note: {path} was replaced, and is kept because {why}. A later make removes it."
+                )
 
     def _hide_from_git(self) -> None:
         """All but the lock. A .gitignore that is the user's, or may become so, is left alone."""
@@ -198,13 +206,18 @@ class Folder:
         else:
             git.exclude(self.root, _NOT_FOR_GIT)
 
-    def _tidy(self, stores: Iterable[Path]) -> None:
-        current = self.prefix
-        for path in [path for store in stores for path in store.glob("*")]:
-            if path.name == "work" or (
-                re.fullmatch(r"env-[0-9a-f]{6}", path.name) and path.resolve() != current
-            ):
+    def _tidy(self, stores: Iterable[Path]) -> dict[Path, str]:
+        """Returns the replaced environments that stay, and why."""
+        current, kept = self.prefix, {}
+        for path in {path for store in stores for path in store.resolve().glob("*")}:
+            if path.name == "work":
                 shutil.rmtree(path, ignore_errors=True)
+            elif re.fullmatch(r"env-[0-9a-f]{6}", path.name) and path != current and not path.is_symlink():
+                if why := replaced.why_kept(path):
+                    kept[path] = why
+                else:
+                    replaced.remove(path, self._own.resolve() / self._current.name)
+        return kept
 
     def write_generated(self, generated: Mapping[str, str]) -> None:
         """Also removes the untouched scripts that an older envbuilder wrote in the same subfolders."""
@@ -252,6 +265,8 @@ class Folder:
 
     def switch_to(self, prefix: Path) -> None:
         if prefix != self.prefix:
+            if self.prefix and self.prefix != prefix.resolve():
+                replaced.mark(self.prefix)
             link = self._own / "next"
             link.unlink(missing_ok=True)
             link.symlink_to(prefix.name if prefix.parent == self._own else prefix)

@@ -1,5 +1,6 @@
 """`lock` and `make`, step by step."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from envbuilder.certificate.evidence import is_current_here
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.image.render import base_of, rendered, rendered_names
-from envbuilder.inside.activation import MODULE
+from envbuilder.inside.activation import ACTIVE, MODULE
+from envbuilder.inside.layout import hidden_by_pythonpath
 from envbuilder.install import drift, preflight
 from envbuilder.lock.model import Lock
 from envbuilder.support import cache
@@ -58,6 +60,7 @@ def _preflight(plan: LockPlan) -> None:
     check_scripts(plan.options.scripts)
     preflight.check_machine(plan.specs.glibc)
     preflight.check_prefix(plan.folder.next_prefix)
+    preflight.check_surroundings(plan.folder.store)
     plan.folder.refuse_foreign([ACTIVATE, *rendered_names()], environment=True)
 
 
@@ -80,7 +83,7 @@ def _reuse(plan: LockPlan, locked: Locked, prefix: Path, reporter: Reporter) -> 
     _switch(folder, locked, prefix)
     if plan.options.build_only:
         return Made(folder, locked.lock, unchanged=True)
-    if certificate := valid_certificate(plan, locked.lock):
+    if not hidden_by_pythonpath(prefix) and (certificate := valid_certificate(plan, locked.lock)):
         return Made(folder, locked.lock, certificate, unchanged=True)
     folder.withdraw_certificate()
     if certificate := _check(plan, locked.lock, prefix, reporter):
@@ -124,6 +127,10 @@ def _replace(
         reporter.say(f"note: the files that were added or changed in the old environment are kept in {kept}")
     folder.withdraw_certificate()
     _switch(folder, locked, prefix)
+    if previous and os.environ.get(ACTIVE) == str(previous):
+        reporter.say(
+            f"note: this shell stays in the old environment until it sources {folder.path / ACTIVATE} again."
+        )
     if certificate:
         folder.save_certificate(certificate)
     return Made(folder, locked.lock, certificate)
@@ -157,5 +164,6 @@ def _readable_certificate(folder: Folder) -> Certificate | None:
 def valid_certificate(plan: LockPlan, lock: Lock, image_digest: str | None = None) -> Certificate | None:
     """The folder's certificate, if it makes another run of the checks needless."""
     found = _readable_certificate(plan.folder)
-    here, scripts = host.describe(plan.host), plan.options.scripts
-    return found if found and is_current_here(found, lock.digest, here, scripts, image_digest) else None
+    if not found or plan.options.scripts:  # a script may read anything, so it runs whenever it is asked for
+        return None
+    return found if is_current_here(found, lock.digest, host.describe(plan.host), image_digest) else None

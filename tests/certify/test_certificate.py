@@ -12,7 +12,6 @@ from envbuilder.certificate import evidence
 from envbuilder.certificate.evidence import best_level, grade, meets, parse_certificate, read_certificate
 from envbuilder.certificate.levels import CHECK_SET, CHECK_SETS
 from envbuilder.certificate.model import SCHEMA_FILE, Certificate, Check, Subject
-from envbuilder.certify import plan
 from envbuilder.certify.checks import CHECKS, package_checks
 from envbuilder.certify.suite import CHECKS_DIR
 from envbuilder.lock.model import Lock, OpSettings
@@ -170,8 +169,8 @@ def test_no_one_field_turns_compiled_into_certified(stored_file, data):
         parse_certificate(json.dumps(document))
 
 
-def is_current(certificate, lock, hardware, scripts=()):
-    return evidence.is_current_here(certificate, lock.digest, host.describe(hardware), scripts)
+def is_current(certificate, lock, hardware):
+    return evidence.is_current_here(certificate, lock.digest, host.describe(hardware))
 
 
 def test_a_certificate_is_for_its_stacks_platform(stored):
@@ -180,10 +179,10 @@ def test_a_certificate_is_for_its_stacks_platform(stored):
     assert json.loads(changed(stored, schema_version=2).to_json())["platform"] == "linux-64"
 
 
-def test_is_current(stored, no_gpu, write, monkeypatch):
+def test_is_current(stored, no_gpu, monkeypatch):
     ops = OpSettings(names=("cpu_adam",), cpu="x86-64-v3")
     lock = Lock(stack=stored.stack, extras=Extras(), ops=ops, conda=(), python=())
-    here, script = Hardware(glibc="2.36"), write("mine.py", "pass")
+    here = Hardware(glibc="2.36")
     certificate = changed(stored, check_set=CHECK_SET, lock_digest=lock.digest, host=host.describe(here))
     assert is_current(certificate, lock, here)
     assert not is_current(changed(certificate, check_set=1), lock, here)
@@ -195,11 +194,5 @@ def test_is_current(stored, no_gpu, write, monkeypatch):
             changed(certificate, host=changed(certificate.host, **{field: "old"})), lock, here
         )
 
-    assert not is_current(certificate, lock, here, [script])
-    (spec,) = plan.choose(gpu=False, locked=True, scripts=[script])[-1:]
-    ran = Check(name=spec.name, status="passed", seconds=1, details={"sha256": spec.arguments["sha256"]})
-    certificate = changed(certificate, checks=(*certificate.checks, ran))
-    assert is_current(certificate, lock, here, [script])
-    assert not is_current(certificate, lock, here, [write("mine.py", "raise SystemExit(1)")])
     monkeypatch.setattr(evidence, "CHECK_SET", CHECK_SET + 1)
     assert not is_current(certificate, lock, here)

@@ -48,6 +48,29 @@ print(torch.__version__, *children)
 """
 
 
+def test_running_jobs_keep_their_files_and_the_space_comes_back(tiny, tiny_lock):
+    tiny.run("make", "--lock", tiny_lock, "--out", "out", "--build-only")
+    old = (tiny.root / "out/env").resolve()
+    (tiny.root / "job.py").write_text(JOB)
+    late = "echo started; read go; echo | python job.py | tail -1"
+    commands = [
+        [tiny.root / "out/env/bin/python", "job.py"],
+        [tiny.launcher, "run", "out", "--", "sh", "-c", late],
+        ["bash", "-c", f". out/activate; {late.replace('read go', 'head -1 >/dev/null')}"],
+    ]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    jobs = [subprocess.Popen(command, cwd=tiny.root, env=tiny.env, **pipes) for command in commands]
+    assert [job.stdout.readline() for job in jobs] == ["started\n"] * 3
+    done = tiny.run("make", "--out", "out", "--torch", "2.8", "--update", "--build-only")
+    assert old.name in done.stderr
+    for job in jobs:
+        assert replaced.why_kept(old)
+        assert job.communicate("\n")[0] == "2.4.1 2.4.1 2.4.1\n"
+    tiny.run("make", "--out", "out", "--build-only")
+    assert old.is_symlink()  # for a Jupyter kernel that has saved its path
+    assert old.resolve() == (tiny.root / "out/env").resolve()
+
+
 def test_a_job_on_another_node_is_known_by_its_lock_or_given_time(tmp_path, monkeypatch):
     prefix = tmp_path / "env-000000"
     (prefix / activation.METADATA).mkdir(parents=True)
@@ -88,6 +111,28 @@ def test_activation_nests_with_a_venv_and_shows_in_the_prompt(made, program, ord
     assert len(set(lines)) == 3
     assert lines[1 + order.index("out")].startswith("(out) $ |")
     assert lines[2].split("|")[1].startswith(f"{made.root}/{order[1]}")
+
+
+def test_a_check_script_runs_every_time_with_the_users_pythonpath(tiny, tiny_lock):
+    (tiny.root / "src").mkdir()
+    (tiny.root / "src/mine.py").write_text("pass")
+    (tiny.root / "smoke.sh").write_text("python -B -c 'import mine'\n")
+    command = ["make", "--lock", tiny_lock, "--out", "out", "--check", "smoke.sh", "--junit", "junit.xml"]
+    tiny.run(*command, env={"PYTHONPATH": "src"})
+    (tiny.root / "src/mine.py").write_text("raise SystemExit('broken')")
+    tiny.run(*command, env={"PYTHONPATH": "src"}, code=1)
+    assert "<failure" in (tiny.root / "junit.xml").read_text()
+
+
+def test_a_package_on_pythonpath_fails_the_checks_by_name(tiny, tiny_lock):
+    tiny.run("make", "--lock", tiny_lock, "--out", "out")
+    (tiny.root / "module/hjson").mkdir(parents=True)
+    (tiny.root / "module/hjson/__init__.py").write_text("raise ImportError('built for another Python')")
+    certificate = tiny.json("make", "--out", "out", env={"PYTHONPATH": tiny.root / "module"}, code=1)
+    assert (
+        "PYTHONPATH hides the locked packages with its own: hjson in " in certificate["checks"][0]["message"]
+    )
+    assert tiny.json("make", "--out", "out")["level"] == "compiled"
 
 
 def test_an_unactivated_python_loads_its_own_cuda_libraries_after_module_load(made, tmp_path):

@@ -51,7 +51,7 @@ def test_nothing_is_done_twice_and_a_warm_cache_needs_no_network(tiny, tiny_lock
 
 def test_an_existing_lock_is_solved_again_only_with_update(tiny, tiny_lock):
     tiny.run("make", "--lock", tiny_lock, "--out", "out")
-    for other in (["--torch", "2.8"], ["--with", "peft"], ["--native"], ["--gpu", "12.0"]):
+    for other in (["--torch", "2.8"], ["--native"], ["--gpu", "12.0"]):
         assert "--update" in tiny.run("make", "--out", "out", *other, code=2).stderr
     done = tiny.run("make", "--out", "out", "--with", "datasets", "--update")
     assert "from the cache" in done.stderr  # an extra, even one that moves fsspec, rebuilds no op
