@@ -84,6 +84,7 @@ def certify(
         subject=target.subject,
         lock_digest=lock.digest if lock else None,
         stack=lock.stack if lock else None,
+        editable=tuple(local.name for local in lock.extras.editables) if lock else (),
         date=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         seconds=round(time.monotonic() - started, 1),
         envbuilder=__version__,

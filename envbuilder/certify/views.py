@@ -1,12 +1,14 @@
-"""A Certificate as a table, and as JUnit XML."""
+"""A Certificate as a summary, as a table, and as JUnit XML."""
 
 import re
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 from xml.etree import ElementTree
 
 from envbuilder.certificate.evidence import shortfalls
 from envbuilder.certificate.model import Certificate, Check
+from envbuilder.support.progress import listed
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -59,14 +61,43 @@ def table(certificate: Certificate) -> str:
         f"{check.name:<{width}}  {check.status:<7} {check.seconds:6.1f} s  {_measured(check)}".rstrip()
         for check in certificate.checks
     ]
+    return "\n".join([*lines, *_ending(certificate)])
+
+
+def summary(certificate: Certificate) -> str:
+    """The checks that passed in a few lines, and each cause of a failure once."""
+    passed = [check for check in certificate.checks if check.status == "passed"]
+    lines = [listed("Passed: ", [check.name for check in passed])] if passed else []
+    if trained := next((check for check in passed if check.details.get("losses")), None):
+        lines.append(f"Trained: {trained.name}, {_measured(trained)}")
+    if certificate.nodes:
+        lines += [f"{check.name}: {_measured(check)}" for check in passed if "transport" in check.details]
+    return "\n".join([*lines, *_ending(certificate)]).lstrip("\n")
+
+
+def _follows_from(missing: Sequence[str], check: Check) -> bool:
+    """Whether all that the check could not import is among the missing packages."""
+    names = re.findall(r"(?:No module named '|No package metadata was found for )(\w+)", check.message)
+    return (
+        bool(names)
+        and set(names) <= set(missing)
+        and len(re.findall(r"\w+Error: ", check.message)) <= len(names)
+    )
+
+
+def _ending(certificate: Certificate) -> list[str]:
     causes: dict[tuple[str, str], list[str]] = {}  # one cause often fails many checks: say it once
+    root: Any = next((check for check in certificate.failures if check.details.get("missing")), None)
     for check in certificate.failures:
-        causes.setdefault((check.message or check.status, check.fix), []).append(check.name)
+        cause = root if root and _follows_from(root.details["missing"], check) else check
+        causes.setdefault((cause.message or cause.status, cause.fix), []).append(check.name)
+    lines = []
     for (message, fix), names in causes.items():
-        lines += ["", f"{', '.join(names)}: {message}"]
-        if fix:
-            lines.append(textwrap.indent(f"fix: {fix}", "  "))
-    return "\n".join([*lines, "", verdict(certificate)])
+        failed = ", ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more checks"
+        lines += ["", f"{failed}: {message}", *([textwrap.indent(f"fix: {fix}", "  ")] if fix else [])]
+    if certificate.editable:
+        lines.append(f"Editable: {', '.join(certificate.editable)}. The lock does not cover that code.")
+    return [*lines, "", verdict(certificate)]
 
 
 def junit(certificate: Certificate) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from envbuilder.ci import announce
-from envbuilder.cli.output import Json, print_text
+from envbuilder.cli.output import Json, Verbose, print_text
 from envbuilder.support.errors import Refused
 from envbuilder.support.files import write_text
 from envbuilder.support.progress import Reporter
@@ -41,7 +41,7 @@ def certify(
     target: Annotated[
         str,
         typer.Argument(
-            help="A folder made by `envbuilder make`, any Python interpreter, docker://REF or a .sif."
+            help="A project or folder that was made, any Python interpreter, docker://REF or a .sif."
         ),
     ],
     require: Require = None,
@@ -74,6 +74,7 @@ def certify(
         Path | None,
         typer.Option(metavar="FILE", help="Also check a job on these nodes, through ssh: NAME slots=N."),
     ] = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run real ops and real training in an environment, and say what level it earns."""
@@ -87,9 +88,15 @@ def certify(
     if as_json:
         sys.stdout.write(checked.certificate.to_json())
     else:
-        print_text(views.table(checked.certificate))
+        print_text((views.table if verbose or only else views.summary)(checked.certificate))
     Reporter().say(f"Each check's log is in {checked.logs / 'checks'}")
-    conclude(checked.certificate, checked.logs, require.value if require else checked.expected, junit)
+    try:
+        conclude(checked.certificate, checked.logs, require.value if require else checked.expected, junit)
+    finally:
+        if checked.remedy:
+            (Reporter().say if as_json else print_text)(
+                f"\nTo make a working copy of it:\n  {checked.remedy}"
+            )
 
 
 def node() -> None:

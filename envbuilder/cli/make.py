@@ -94,7 +94,9 @@ def _print_result(made: "Made", verbose: bool) -> None:
         return
     if made.unchanged:
         print_text(f"Nothing has changed since the checks of {made.certificate.date}.")
-    print_text((views.verdict if made.unchanged else views.table)(made.certificate))
+    print_text(
+        (views.verdict if made.unchanged else views.table if verbose else views.summary)(made.certificate)
+    )
     if made.certificate.level == "failed":
         return
     print_text(f"\nCertificate: {typed(folder.certificate_file)}")

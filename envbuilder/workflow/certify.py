@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ class Checked:
     certificate: Certificate
     logs: Path
     expected: str | None  # the level that a full run on this host should earn
+    remedy: str | None = None  # for an interpreter that failed, the command that makes a working one
 
 
 def certify(options: CertifyOptions, reporter: Reporter) -> Checked:
@@ -100,7 +102,9 @@ def certify(options: CertifyOptions, reporter: Reporter) -> Checked:
         )
         if out:
             out.save_certificate(certificate)
-    return Checked(certificate, logs, None if partial else best_level(certificate.host))
+    broken = certificate.level == "failed" and target.subject.kind == "interpreter"
+    remedy = f"envbuilder make --from {shlex.quote(os.path.expanduser(options.target))}" if broken else None
+    return Checked(certificate, logs, None if partial else best_level(certificate.host), remedy)
 
 
 def _check_node_flags(

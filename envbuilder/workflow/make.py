@@ -1,6 +1,8 @@
 """`lock` and `make`, step by step."""
 
+import contextlib
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +11,16 @@ from envbuilder.certificate.evidence import is_current_here
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify.plan import check_scripts
 from envbuilder.image.render import base_of, rendered, rendered_names
+from envbuilder.inside import layout
 from envbuilder.inside.activation import ACTIVE, MODULE
 from envbuilder.inside.layout import hidden_by_pythonpath
 from envbuilder.install import drift, preflight
+from envbuilder.lock.diff import difference
+from envbuilder.lock.file import read_lock
 from envbuilder.lock.model import Lock
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
-from envbuilder.support.progress import Reporter
+from envbuilder.support.progress import Reporter, listed
 from envbuilder.support.templates import render
 from envbuilder.workflow import inputs
 from envbuilder.workflow.folder import ACTIVATE, Folder
@@ -73,9 +78,24 @@ def _reusable(folder: Folder, locked: Locked, reporter: Reporter) -> Path | None
     found = drift.inspect(folder.prefix, locked.lock)
     if found.problems:
         reporter.say("The environment will be made again:\n  " + "\n  ".join(found.problems[:10]))
+        _say_what_is_lost(folder, folder.prefix, found, locked.lock, reporter)
     if found.drifted:
         folder.withdraw_certificate()
     return None if found.problems else folder.prefix
+
+
+def _say_what_is_lost(
+    folder: Folder, prefix: Path, found: drift.Drift, lock: Lock, reporter: Reporter
+) -> None:
+    with contextlib.suppress(BadInput):
+        installed, own = read_lock(prefix / layout.LOCK), folder.read_lock()
+        if own and (moved := difference(installed, own)):  # as after `git pull`
+            reporter.say(f"The lock has changed since it was made:\n{moved}")
+    if by_hand := drift.installed_by_hand(prefix, found, lock):
+        reporter.say("These were installed by hand, and will be removed:\n" + listed("  ", list(by_hand)))
+        flags = "".join(f" --with {shlex.quote(spec)}" for spec in by_hand.values() if spec)
+        if flags:
+            reporter.say(f"To keep them:\n  {folder.make_command}{flags}")
 
 
 def _reuse(plan: LockPlan, locked: Locked, prefix: Path, reporter: Reporter) -> Made:
