@@ -2,11 +2,11 @@
 # Get a certificate from an offline GPU machine that has its own Python, torch, gcc and nvcc.
 #
 #   scripts/gpu-certificate.sh gather [PYTHON_VERSION]   on Debian or Ubuntu, online: fills .gpu-wheels/
-#   scripts/gpu-certificate.sh run OUT                   on the GPU machine, in a copy of this checkout
+#   scripts/gpu-certificate.sh run OUT [OPTION...]       on the GPU machine, in a copy of this checkout
 #
 # `run` lays a virtual environment over that machine's python3 (or $PYTHON), which it leaves as it is, builds
 # DeepSpeed's three ops, and writes certificate.json, junit.xml and logs.tar.gz to OUT. It exits 0 only for
-# `certified`.
+# `certified`. The options are those of `envbuilder certify`.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -41,9 +41,10 @@ gather() {
 
 run() {
     out=$1
+    shift
     [[ -f $carried/libaio.so ]] || { echo "$carried is missing: run '$0 gather' first." >&2; exit 2; }
     mkdir -p "$out" "$work/libaio"
-    rm -f "$out"/{certificate.json,junit.xml,logs.tar.gz}
+    rm -f "$out"/{certificate.json,junit.xml,logs.tar.gz,bug-report.txt}
     local venv=$work/venv theirs
     theirs=$("$python" -c 'import importlib.util as u, pathlib; print(pathlib.Path(u.find_spec("torch").origin).parents[1])')
 
@@ -60,35 +61,37 @@ PYTHON
     local aio=$work/libaio part
     cp "$carried"/libaio.{h,so} "$aio"
     ln -s libaio.so "$aio/$(readelf -d "$aio/libaio.so" | sed -n 's/.*SONAME.*\[\(.*\)\]/\1/p')"
-    export CPATH=$aio${CPATH:+:$CPATH} LIBRARY_PATH=$aio${LIBRARY_PATH:+:$LIBRARY_PATH}
-    for part in "$theirs"/nvidia/*; do
-        CPATH+=:$part/include  # a small toolkit lacks cusparse.h
-        export LD_LIBRARY_PATH=$part/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}  # ahead of the toolkit's copies
-    done
+    # For the build alone: the checks get no path that the machine's own Python would not have.
+    local headers=$aio${CPATH:+:$CPATH}
+    for part in "$theirs"/nvidia/*; do headers+=:$part/include; done # a small toolkit lacks cusparse.h
 
     local gpu=${TORCH_CUDA_ARCH_LIST:-$(python -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())')}
-    echo "Building the ops for $gpu"
+    echo "$SECONDS s: building the ops for $gpu"
     mkdir -p "$work/result/logs"
     DS_ACCELERATOR=cuda DS_BUILD_FUSED_ADAM=1 DS_BUILD_CPU_ADAM=1 DS_BUILD_AIO=1 DS_ENABLE_NINJA=1 \
+        CPATH=$headers LIBRARY_PATH=$aio${LIBRARY_PATH:+:$LIBRARY_PATH} \
         TORCH_CUDA_ARCH_LIST=$gpu MAX_JOBS=$(nproc) CFLAGS="-I$aio" LDFLAGS="-L$aio -Wl,-rpath,$aio" \
         "${install[@]}" --verbose --no-build-isolation "$carried"/deepspeed-*.tar.gz \
         >"$work/result/logs/build.log" 2>&1 || { tail -n 40 "$work/result/logs/build.log"; exit 1; }
 
     # One hung check must not use up a short loan of the machine.
-    PYTHONPATH= python -c 'import sys; sys.path.insert(0, sys.argv.pop(1)); import envbuilder.__main__' "$root" \
-        certify "$venv/bin/python" --require certified --time-limit 200 --out "$work/result" --junit "$out/junit.xml"
+    echo "$SECONDS s: checking"
+    python -c 'import sys; sys.path.insert(0, sys.argv.pop(1)); import envbuilder.__main__' "$root" \
+        certify "$venv/bin/python" --require certified --time-limit 200 --out "$work/result" --junit "$out/junit.xml" "$@"
 }
 
 finish() {
     if [[ -d $work/result/logs ]]; then tar -czf "$out/logs.tar.gz" -C "$work/result" logs; fi
-    if [[ -f $work/result/certificate.json ]]; then cp "$work/result/certificate.json" "$out/"; fi
+    for file in "$work"/result/{certificate.json,logs/bug-report.txt}; do
+        if [[ -f $file ]]; then cp "$file" "$out/"; fi
+    done
     rm -rf "$work"
 }
 
 work=$(mktemp -d)
 trap finish EXIT
-case ${1:-}:$# in
-    gather:[12]) gather "${2:-}" ;;
-    run:2) run "$2" ;;
+case ${1:-}:${2:+given} in
+    gather:*) gather "${2:-}" ;;
+    run:given) run "${@:2}" ;;
     *) sed -n '2,9s/^# \?//p' "${BASH_SOURCE[0]}" >&2; exit 2 ;;
 esac
