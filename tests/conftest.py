@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.tiny import Tiny
 
+os.environ.setdefault("ENVBUILDER_GITHUB_MIRROR", "file:///nonexistent")  # no test asks GitHub for a wheel
+
 
 @pytest.fixture
 def tiny(tmp_path):

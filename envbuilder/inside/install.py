@@ -14,6 +14,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -74,6 +75,12 @@ def torch_page(index: str, build: str, name: str) -> str:
     """A package's page of PyTorch's index. A mirror that is laid out otherwise has {build} or {name} in `index`."""
     page = index.rstrip("/") + ("" if "{" in index else "/{build}/{name}")
     return page.replace("{build}", build).replace("{name}", name) + "/"
+
+
+def mirrored(url: str, github: str | None) -> str:
+    """A file of a GitHub release, at the site's mirror of those if it has one."""
+    found = re.fullmatch(r"https://github\.com(/[^/]+/[^/]+/releases/download/.+)", url)
+    return github.rstrip("/") + found[1] if found and github else url
 
 
 def requirement(package: Json, *, by_name: bool = False) -> str:
@@ -225,6 +232,8 @@ class Installer:
         index = self.environ.get("ENVBUILDER_PYTORCH_INDEX") or plan["torch_index"]
         pages = ",".join(torch_page(index, *p["page"].split("/")) for p in packages if "page" in p)
         variables = {"UV_FIND_LINKS": pages} if pages else {}
+        github = self.environ.get("ENVBUILDER_GITHUB_MIRROR")
+        packages = [{**p, "url": mirrored(p["url"], github)} if "url" in p else p for p in packages]
         install = functools.partial(
             self._uv, *command, stdin="\n".join(map(requirement, packages)), **variables
         )

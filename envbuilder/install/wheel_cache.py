@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from envbuilder import host
 from envbuilder.inside.manifest import sha256_of
-from envbuilder.lock.model import NATIVE, Lock, PythonPackage
+from envbuilder.lock.model import NATIVE, CondaPackage, Lock, PythonPackage
 from envbuilder.matrix.packages import load_package
 from envbuilder.support import cache, process
 
@@ -24,15 +24,18 @@ _TOOLCHAIN = re.compile(
 
 def build_key(lock: Lock, package: PythonPackage) -> str:
     """A name for everything that affects this package's wheel."""
-    inputs = list(lock.packages)
-    settings: list[object] = [package.sha256, package.subdirectory, lock.stack.gpus, lock.ops.recipe]
-    build = load_package(package.name).build
-    if build.depends is not None:
-        inputs = [p for p in lock.conda if p.group == "stack" and _TOOLCHAIN.match(p.name)]
-        inputs += [p for p in lock.python if p.group in ("nvidia", "torch") or p.name in build.depends]
-    if build.builder == "ops":
-        settings += [lock.ops.names, lock.ops.cpu]
-    if lock.ops.cpu == NATIVE:
+    build, needs = load_package(package.name).build, lock.build_needs.get(package.name)
+    settings: list[object] = [package.sha256, package.subdirectory, lock.stack.gpus]
+    inputs: list[CondaPackage | PythonPackage] = [p for p in lock.packages if p.name in (needs or ())]
+    inputs += [p for p in lock.conda if p.group == "stack" and _TOOLCHAIN.match(p.name)]
+    inputs += [p for p in lock.python if p.group in ("nvidia", "torch")]
+    if needs is not None:
+        settings += [build.variables, build.retarget]
+    elif build.builder == "ops":
+        settings += [lock.ops.recipe, lock.ops.names, lock.ops.cpu]
+    else:  # a lock of format 1 does not say, so it may be any of them
+        inputs, settings = list(lock.packages), [*settings, lock.ops.recipe]
+    if needs is None and lock.ops.cpu == NATIVE:
         settings += [host.cpu_name(), sorted(host.cpu_flags())]
     text = json.dumps([sorted(p.sha256 for p in inputs), settings])
     return f"{package.name}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"

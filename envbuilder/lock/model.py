@@ -82,6 +82,8 @@ class Lock(Record):
     glibc: str = ""  # the oldest that its wheels run on, where that is newer than the matrix's
     as_of: str = ""  # the day that unpinned extras were taken from, whether given or inferred
     asked: Asked = Asked()
+    # For each source package among the extras, the locked packages that its build reads.
+    build_needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
     @property
     def packages(self) -> tuple[CondaPackage | PythonPackage, ...]:

@@ -93,6 +93,7 @@ class Package(Record):
 
 class Layers(Record):
     conda_refused: tuple[str, ...] = ()
+    read_by_builds: tuple[str, ...] = ()
     groups: dict[str, Literal["nvidia", "torch", "stack"]] = Field(default_factory=dict)
     pypi_names: dict[str, str] = Field(default_factory=dict)
 

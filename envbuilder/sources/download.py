@@ -9,6 +9,7 @@ from urllib.request import url2pathname
 
 import requests
 
+from envbuilder.inside.install import mirrored
 from envbuilder.inside.manifest import sha256_of
 from envbuilder.sources.failures import network_hint
 from envbuilder.sources.mirrors import Sources, public
@@ -29,6 +30,7 @@ def cached(filename: str, sha256: str) -> Path | None:
 
 
 def _chunks(url: str, sources: Sources) -> Iterator[bytes]:
+    url = mirrored(url, sources.github)
     if urlsplit(url).scheme == "file":
         with open(url2pathname(urlsplit(url).path), "rb") as file:
             yield from iter(lambda: file.read(_CHUNK), b"")

@@ -44,6 +44,7 @@ class Sources:
     conda: str | None
     pytorch: str | None
     environment: dict[str, str]
+    github: str | None = None  # for the files of releases, where makers publish wheels
 
     @property
     def torch_index(self) -> str:
@@ -53,6 +54,7 @@ class Sources:
     def mirrors(self) -> dict[str, str]:
         """As the variables that the installer reads."""
         urls = {"PYPI_INDEX": self.pypi, "CONDA_MIRROR": self.conda, "PYTORCH_INDEX": self.pytorch}
+        urls["GITHUB_MIRROR"] = self.github
         return {f"ENVBUILDER_{name}": url for name, url in urls.items() if url}
 
     def torch_pages(self, torch_cuda: str, names: Iterable[str]) -> dict[str, str]:
@@ -130,4 +132,5 @@ def find_sources() -> Sources:
         conda=_address("ENVBUILDER_CONDA_MIRROR", site.conda),
         pytorch=_address("ENVBUILDER_PYTORCH_INDEX", None),
         environment=environment,
+        github=_address("ENVBUILDER_GITHUB_MIRROR", None),
     )

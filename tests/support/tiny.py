@@ -161,6 +161,7 @@ class Tiny:
             "ENVBUILDER_PYPI_INDEX": f"{url}/simple",
             "ENVBUILDER_CONDA_MIRROR": f"{url}/conda-forge",
             "ENVBUILDER_PYTORCH_INDEX": f"{url}/whl",
+            "ENVBUILDER_GITHUB_MIRROR": f"{url}/github",
         }
 
     def _options(self, env):

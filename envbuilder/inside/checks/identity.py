@@ -35,8 +35,9 @@ def _differences(locked: dict[str, str], found: dict[str, str]) -> list[str]:
     return [
         f"{name} is {found.get(name, 'missing')}, and the lock has {version}"
         for name, version in locked.items()
-        # DeepSpeed adds a local version to the one of its sdist.
-        if version not in (found.get(name), found.get(name, "").partition("+")[0])
+        # DeepSpeed adds a local version to the one of its sdist, and flash-attn has one in its file's name alone.
+        if version != found.get(name, "").partition("+")[0]
+        and found.get(name) not in (version, version.partition("+")[0])
     ]
 
 
