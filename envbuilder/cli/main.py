@@ -12,7 +12,7 @@ import typer
 
 from envbuilder import __version__
 from envbuilder.ci import announce
-from envbuilder.cli import cache, certify, diagnose, make, matrix, publish, run, stacks
+from envbuilder.cli import cache, certify, diagnose, make, matrix, pack, publish, run, stacks
 from envbuilder.cli.output import print_json
 from envbuilder.support.cache import denied
 from envbuilder.support.errors import BadInput, EnvbuilderError, Unavailable
@@ -36,6 +36,8 @@ app.command("list")(stacks.list_rows)
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(certify.certify)
 app.command(hidden=True)(certify.node)
+app.command()(pack.pack)
+app.command(hidden=True)(pack.unpack)
 app.command()(publish.push)
 app.command()(publish.pull)
 app.command()(diagnose.diagnose)

@@ -84,13 +84,13 @@ def lock(
     print_text(f"Install: {made.folder.make_command}")
 
 
-def _print_result(made: "Made", verbose: bool) -> None:
+def _print_result(made: "Made", verbose: bool, program: str) -> None:
     from envbuilder.certify import views
 
     folder = made.folder
     if not made.certificate:
         image = f"docker://{made.image} --out " if made.image else ""
-        print_text(f"Built, and not checked. To check it: envbuilder certify {image}{typed(folder.root)}")
+        print_text(f"Built, and not checked. To check it: {program} certify {image}{typed(folder.root)}")
         return
     if made.unchanged:
         print_text(f"Nothing has changed since the checks of {made.certificate.date}.")
@@ -110,7 +110,7 @@ def _print_result(made: "Made", verbose: bool) -> None:
         print_text(f"Activate:    . {typed(folder.path / 'activate')}")
         inside = folder.is_project and Path.cwd().is_relative_to(folder.root)
         print_text(
-            f"Or run:      envbuilder run {'' if inside else f'{typed(folder.root)} '}-- python train.py"
+            f"Or run:      {program} run {'' if inside else f'{typed(folder.root)} '}-- python train.py"
         )
 
 
@@ -145,8 +145,7 @@ def make(
     as_json: Json = False,
 ) -> None:
     """Lock a project or a stack, install it, compile its ops and check it."""
-    if build_only and (require or scripts or junit):
-        raise BadInput("--build-only runs no checks, so --require, --check and --junit do not apply.")
+    refuse_check_flags(build_only, require, scripts, junit)
     options = MakeOptions(
         *(flags, out, ops or (), native, update, not no_pins, upgrade or (), locked),
         *(lock_file, image, base, build_only, scripts or (), require.value if require else None),
@@ -155,11 +154,26 @@ def make(
         from envbuilder.workflow.image import make_image as build
     else:
         from envbuilder.workflow.make import make as build
-    reporter = Reporter()
-    made = build(options, reporter)
-    certificate, logs = made.certificate, made.folder.run_logs
+    show_made(build(options, Reporter()), options.require, junit, as_json=as_json, verbose=verbose)
+
+
+def refuse_check_flags(build_only: bool, *flags: object) -> None:
+    if build_only and any(flags):
+        raise BadInput("--build-only runs no checks, so --require, --check and --junit do not apply.")
+
+
+def show_made(
+    made: "Made",
+    required: str | None,
+    junit: Path | None,
+    *,
+    as_json: bool,
+    verbose: bool = False,
+    program: str = "envbuilder",
+) -> None:
+    certificate, logs, reporter = made.certificate, made.folder.run_logs, Reporter()
     if not as_json:
-        _print_result(made, verbose)
+        _print_result(made, verbose, program)
     elif certificate:
         sys.stdout.write(certificate.to_json())
     else:
@@ -169,7 +183,7 @@ def make(
     if made.kept_previous:
         reporter.say("The previous environment is still the one in use.")
     if certificate:
-        conclude(certificate, logs, options.require, junit)
+        conclude(certificate, logs, required, junit)
 
 
 def diff(

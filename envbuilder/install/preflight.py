@@ -101,7 +101,7 @@ def note_cached(lock: Lock) -> None:
         path.touch()
 
 
-def check_disk(lock: Lock, folder: Path) -> None:
+def check_disk(lock: Lock, folder: Path, more: int = 0) -> None:
     sizes = {
         p: (p.size or _UNKNOWN_SIZE.get(p.group, 1e6)) * _UNPACKED_PER_BYTE[type(p)] for p in lock.packages
     }
@@ -110,7 +110,7 @@ def check_disk(lock: Lock, folder: Path) -> None:
     # On one file system the environment is hard links, and a tenth more for building and bytecode.
     linked = store.stat().st_dev == folder.stat().st_dev
     for place, need in (
-        {folder: new + whole / 10}.items() if linked else {store: new, folder: whole * 1.1}.items()
+        {folder: new + whole / 10 + more}.items() if linked else {store: new, folder: whole * 1.1}.items()
     ):
         if (free := shutil.disk_usage(place).free) < need:
             raise Unavailable(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from envbuilder.workflow.folder import ACTIVATE, Folder
 from envbuilder.workflow.locking import Locked, LockPlan, obtain, plan_lock, refuse_unfit
 from envbuilder.workflow.options import MakeOptions
 
+Install = Callable[[LockPlan, Locked, Reporter], Path]
+
 
 @dataclass(frozen=True)
 class Made:
@@ -47,14 +50,15 @@ def lock(options: MakeOptions, reporter: Reporter) -> Made:
     return Made(plan.folder, locked.lock, unchanged=not locked.fresh)
 
 
-def make(options: MakeOptions, reporter: Reporter) -> Made:
+def make(options: MakeOptions, reporter: Reporter, install: Install | None = None) -> Made:
+    """A pack gives its own `install`."""
     plan = plan_lock(options, reporter)
     _preflight(plan)
     with plan.folder.exclusive(reporter), cache.in_use():
         locked = obtain(plan, reporter)
         if prefix := _reusable(plan.folder, locked, reporter):
             return _reuse(plan, locked, prefix, reporter)
-        prefix = _install(plan, locked, reporter)
+        prefix = (install or _install)(plan, locked, reporter)
         certificate = _check(plan, locked.lock, prefix, reporter)
         return _replace(plan.folder, locked, prefix, certificate, reporter)
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from envbuilder.support.paths import PACKAGE
 from tests.support import nodes as hosts
 
 
@@ -24,7 +25,7 @@ def certify(nodes, tmp_path):
     def start(folder, *flags, env=None, within=()):
         command = [sys.executable, "-m", "envbuilder", "certify", folder, "--json", "--out", "out", *flags]
         pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-        env = {**nodes.env, "HOME": str(tmp_path), **(env or {})}
+        env = {**nodes.env, "HOME": str(tmp_path), "PYTHONPATH": str(PACKAGE.parent), **(env or {})}
         command = [*nodes.enter("head"), *within, *map(str, command)]
         return subprocess.Popen(command, cwd=tmp_path, env=env, text=True, stdin=subprocess.DEVNULL, **pipes)
 
