@@ -73,6 +73,15 @@ class Asked(Record):
     versions: tuple[tuple[str, str], ...] = ()  # a project's --torch, --cuda and the like
 
 
+class Mend(Record):
+    """A version that `make` moved, because the one that it had solved failed."""
+
+    name: Name
+    was: Name
+    now: Name
+    check: str | None = None  # the one that pointed at it; None if it only had to follow another package
+
+
 class Lock(Record):
     stack: Stack
     extras: Extras
@@ -84,6 +93,7 @@ class Lock(Record):
     asked: Asked = Asked()
     # For each source package among the extras, the locked packages that its build reads.
     build_needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    mended: tuple[Mend, ...] = ()
 
     @property
     def packages(self) -> tuple[CondaPackage | PythonPackage, ...]:
