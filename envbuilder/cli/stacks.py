@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.cli.stack_flags import with_stack_flags
+from envbuilder.cli.stack_flags import with_project_flags, with_stack_flags
 from envbuilder.support.errors import Refused
 from envbuilder.support.progress import Reporter
 from envbuilder.workflow.options import StackFlags
@@ -51,7 +51,7 @@ def _describe(verdict: "Verdict", with_extras: bool) -> str:
     return "\n".join([*lines, "", verdict.advice()])
 
 
-@with_stack_flags
+@with_project_flags
 def check(flags: StackFlags, as_json: Json = False) -> None:
     """Say, offline, whether a stack can work: every problem, and the nearest stack that has none."""
     from envbuilder import host

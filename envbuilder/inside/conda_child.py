@@ -18,7 +18,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import rattler
-from rattler import networking, package_streaming
+from rattler import exceptions, networking, package_streaming
 
 from . import stall
 
@@ -107,10 +107,19 @@ async def _solve(job: Json, index: rattler.SourceConfig) -> list[Json]:
         )
         for name, version in job["virtual"].items()
     ]
+
+    async def query(specs: list[str]) -> list[rattler.RepoDataRecord]:
+        listed = (
+            await gateway.query([_channel(job)], where["platforms"], specs, recursive=False) if specs else []
+        )
+        return [record for subdir in listed for record in subdir]
+
+    async def files(filenames: list[str]) -> list[rattler.RepoDataRecord]:
+        found = await query([filename.rsplit("-", 2)[0] for filename in filenames])
+        return [record for record in found if record.file_name in filenames]
+
     if job["pins"]:
-        names = [filename.rsplit("-", 2)[0] for filename in job["pins"]]
-        listed = await gateway.query([_channel(job)], where["platforms"], names, recursive=False)
-        stack = [record for subdir in listed for record in subdir if record.file_name in job["pins"]]
+        stack = await files(job["pins"])
         for filename in set(job["pins"]) - {record.file_name for record in stack}:
             stack += await _withdrawn(job, filename)
         if unlisted := set(job["pins"]) - {record.file_name for record in stack}:
@@ -118,12 +127,29 @@ async def _solve(job: Json, index: rattler.SourceConfig) -> list[Json]:
     else:
         as_of = datetime.datetime.fromisoformat(job["as_of"] + "T23:59:59+00:00")
         stack = await rattler.solve([_channel(job)], job["specs"], exclude_newer=as_of, **where)
-    records = stack
-    if job["extras"]:
-        records = await rattler.solve(
-            [_channel(job)], job["specs"] + job["extras"], locked_packages=stack, **where
-        )
     own = {record.name.normalized for record in stack}
+    exported, kept = job.get("exported", []), job.get("keep", [])
+    if not (job["extras"] or exported or set(kept) - {record.file_name for record in stack}):
+        return _grouped(stack, own)
+    names = {spec: re.split(r"[^\w.-]", spec)[0].lower() for spec in (*job["extras"], *exported)}
+    present = {record.name.normalized for record in await query(list(names.values()))}
+    absent = [{"absent": name} for name in names.values() if name not in present]
+    if any(names[spec] not in present for spec in job["extras"]):
+        return absent
+    where["locked_packages"] = list({r.name.normalized: r for r in (*stack, *await files(kept))}.values())
+    # An export's versions may be another channel's. Where they cannot be had, its names still count.
+    exported = [spec for spec in exported if names[spec] in present]
+    listed = {record.name.normalized for record in await query(exported)}
+    specs = job["specs"] + job["extras"]
+    try:
+        nearest = [spec if names[spec] in listed else names[spec] for spec in exported]
+        records = await rattler.solve([_channel(job)], specs + nearest, **where)
+    except exceptions.SolverError:
+        records = await rattler.solve([_channel(job)], specs + [names[spec] for spec in exported], **where)
+    return absent + _grouped(records, own)
+
+
+def _grouped(records: list[rattler.RepoDataRecord], own: set[str]) -> list[Json]:
     return [{**_describe(r), "group": "stack" if r.name.normalized in own else "extras"} for r in records]
 
 

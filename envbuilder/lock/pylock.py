@@ -1,7 +1,8 @@
 """From one package of uv's answer, the single file that the environment will use."""
 
 import functools
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
@@ -10,6 +11,7 @@ from packaging.utils import parse_wheel_filename
 
 from envbuilder.inside.arch import MACHINE
 from envbuilder.lock.model import PythonPackage
+from envbuilder.matrix.versions import key
 from envbuilder.sources.download import download
 from envbuilder.sources.mirrors import public
 from envbuilder.sources.uv_tool import PylockTable, Resolver
@@ -19,8 +21,8 @@ _LEGACY_PLATFORMS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 @functools.cache
-def _tags(python: str, glibc: str) -> list[tags.Tag]:
-    """Every wheel tag that the environment accepts, best first, as pip would rank them there."""
+def _selector(python: str, glibc: str) -> Callable[..., Iterator[PylockTable]]:
+    """Gives the wheels that the environment accepts, best first, as pip would rank them there."""
     version = tuple(map(int, python.split(".")[:2]))
     interpreter = "cp{}{}".format(*version)
     platforms = [
@@ -29,10 +31,11 @@ def _tags(python: str, glibc: str) -> list[tags.Tag]:
         for name in (f"manylinux_2_{minor}", _LEGACY_PLATFORMS.get(minor))
         if name
     ] + [f"linux_{MACHINE}"]
-    return [
+    accepted = [
         *tags.cpython_tags(version, [interpreter], platforms),
         *tags.compatible_tags(version, interpreter, platforms),
     ]
+    return tags.create_compatible_tags_selector(accepted)
 
 
 def address(file: PylockTable) -> str:
@@ -43,13 +46,38 @@ def _filename(file: PylockTable) -> str:
     return str(file.get("name") or unquote(PurePosixPath(urlsplit(address(file)).path).name))
 
 
-def _best_file(entry: PylockTable, resolver: Resolver, pinned: Collection[str]) -> PylockTable:
+def _best_wheel(entry: PylockTable, resolver: Resolver, pinned: Collection[str] = ()) -> PylockTable | None:
+    """One for the resolver's glibc, or else for the oldest glibc that has one."""
     wheels = {_filename(wheel): wheel for wheel in entry.get("wheels", [])}
     names = [name for name in wheels if name in pinned] or list(wheels)
     names.sort(key=lambda name: (parse_wheel_filename(name)[2], name), reverse=True)  # the last build first
-    select = tags.create_compatible_tags_selector(_tags(resolver.python, resolver.glibc))
-    fitting = select((wheels[name], parse_wheel_filename(name)[3]) for name in names)
-    file: PylockTable | None = next(fitting, None) or entry.get("sdist") or entry.get("archive")
+    for glibc in sorted(
+        {resolver.glibc, *(max(_glibc(name), resolver.glibc, key=key) for name in names)}, key=key
+    ):
+        tagged = ((wheels[name], parse_wheel_filename(name)[3]) for name in names)
+        if wheel := next(_selector(resolver.python, glibc)(tagged), None):
+            return wheel
+    return None
+
+
+def has_wheel(entry: PylockTable, resolver: Resolver) -> bool:
+    return _best_wheel(entry, resolver) is not None
+
+
+def _glibc(filename: str) -> str:
+    minors = re.findall(rf"manylinux_2_(\d+)_{MACHINE}", filename)
+    return f"2.{min(map(int, minors))}" if minors and not re.search(r"manylinux\d", filename) else "2.0"
+
+
+def glibc_floor(packages: Collection[PythonPackage], usual: str) -> tuple[str, list[str]]:
+    """The glibc that these files need and the packages that need it, if that is newer than usual."""
+    floor = max((_glibc(package.filename) for package in packages), key=key, default=usual)
+    needing = [package.name for package in packages if _glibc(package.filename) == floor]
+    return (floor, needing) if key(floor) > key(usual) else ("", [])
+
+
+def _best_file(entry: PylockTable, resolver: Resolver, pinned: Collection[str]) -> PylockTable:
+    file = _best_wheel(entry, resolver, pinned) or entry.get("sdist") or entry.get("archive")
     if "directory" in entry:
         raise BadInput(
             f"{entry['name']} is a local folder, which a lock cannot pin.",

@@ -1,65 +1,147 @@
-"""From a Stack to a Lock."""
+"""From one Stack to a Lock."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
+from packaging.requirements import Requirement
 
-from envbuilder.lock.conda import solve_conda
-from envbuilder.lock.model import CondaPackage, Lock, OpSettings
-from envbuilder.lock.pins import Pins
+from envbuilder.lock.conda import CondaLayer, solve_conda
+from envbuilder.lock.dates import Dates
+from envbuilder.lock.model import Lock, OpSettings
+from envbuilder.lock.pins import Pins, read_pins
+from envbuilder.lock.pylock import glibc_floor
 from envbuilder.lock.wheels import WheelSolve
-from envbuilder.matrix.packages import load_layers
-from envbuilder.matrix.stack import Extras, Specs
+from envbuilder.matrix import Extras, Matrix
+from envbuilder.matrix.packages import load_package
+from envbuilder.matrix.request import name_of
 from envbuilder.sources.mirrors import Sources
 from envbuilder.sources.uv_tool import Resolver
-from envbuilder.support.errors import Refused
-from envbuilder.support.progress import Reporter
-from envbuilder.support.stack import Stack
+from envbuilder.support import process
+from envbuilder.support.stack import Hardware, Stack
 
 
-def _distributions(packages: Sequence[CondaPackage]) -> dict[str, str]:
-    """The Python distributions that the conda layer brings, by their names on PyPI."""
-    layers = load_layers()
-    found = {}
-    for package in packages:
-        if package.name in layers.conda_refused:
-            raise Refused(
-                f"The conda extras pull in conda's {package.name}, which would replace the stack's own.",
-                hint="Take the package that needs it from PyPI instead: list it under `pip:` or with --with.",
-            )
-        needs_python = any(need.split()[0] == "python" for need in package.depends)
-        if needs_python and package.name != "python_abi":
-            found[layers.pypi_names.get(package.name) or canonicalize_name(package.name)] = package.version
-    return found
+@dataclass(frozen=True)
+class Hints:
+    """What steers a solve besides the request."""
+
+    previous: Lock | None = None  # its versions are kept wherever they can be
+    upgrade: Collection[str] = ()  # but not these
+    prefer: Mapping[str, str] = field(default_factory=dict)  # versions, taken if they can be
+    constraints: Sequence[str] = ()  # like `prefer`, these are free of any date
+    keep: Mapping[str, str] = field(
+        default_factory=dict
+    )  # versions to take if they can be, and where the date allows them
+    as_of: str | None = None  # in place of the request's own date
+
+    def kept(self) -> dict[str, str]:
+        packages = self.previous.python if self.previous else ()
+        return {package.name: package.version for package in packages if package.name not in self.upgrade}
 
 
-def solve(
-    stack: Stack,
-    specs: Specs,
-    extras: Extras,
-    ops: OpSettings,
-    *,
-    pins: Pins,
-    sources: Sources,
-    reporter: Reporter,
-    logs: Path,
-) -> Lock:
-    with reporter.step("Solve the conda layer") as step:
-        conda = solve_conda(stack, specs, extras.conda, pins.conda, sources, logs / "solve-conda.log")
-        step.detail = f"{len(conda)} packages" + (", pinned" if pins.conda else "")
-    with reporter.step("Solve the wheel layer") as step:
-        python = next((package.version for package in conda if package.name == "python"), stack.python)
-        resolver = Resolver(python, specs.glibc, sources, logs / "solve-wheels.log")
-        solver = WheelSolve(
-            stack, specs, resolver, reporter, from_conda=_distributions(conda), pins=pins.python
+@dataclass(frozen=True)
+class Solver:
+    """All that a solve needs to know, whichever stack it is for."""
+
+    matrix: Matrix
+    host: Hardware
+    ops: Callable[[Stack], OpSettings]
+    sources: Sources
+    logs: Path
+    use_pins: bool = True
+    reachable: Callable[[], bool] = lambda: True  # PyTorch's index
+    _conda: dict[str, CondaLayer] = field(default_factory=dict)
+
+    def resolver(self, stack: Stack) -> Resolver:
+        """For the newest patch of the stack's Python, which is the one that is installed."""
+        glibc = self.matrix.specs(stack).glibc
+        return Resolver(f"{stack.python}.99", glibc, self.sources, self.logs / "solve-wheels.log")
+
+    def _conda_layer(
+        self, stack: Stack, extras: Extras, needs: Sequence[str], pins: Pins, hints: Hints
+    ) -> CondaLayer:
+        previous = hints.previous.conda if hints.previous and hints.previous.stack.id == stack.id else ()
+        keep = [package.filename for package in previous if name_of(package.name) not in hints.upgrade]
+        wanted = {
+            "extras": [*extras.conda, *needs],
+            "exported": [*extras.exported],
+            "pins": pins.conda,
+            "keep": keep,
+        }
+        if (key := f"{stack.id} {wanted}") not in self._conda:
+            log = self.logs / "solve-conda.log"
+            self._conda[key] = solve_conda(stack, self.matrix.specs(stack), wanted, self.sources, log)
+        return self._conda[key]
+
+    def solve(
+        self,
+        stack: Stack,
+        extras: Extras,
+        dates: Dates,
+        hints: Hints,
+        pythons: Sequence[str] = (),
+        known: Collection[str] = (),
+    ) -> tuple[Lock, list[str]]:
+        """The lock, and notes for the user. `known` are packages that it will have, besides those named."""
+        specs, pins = self.matrix.specs(stack), read_pins(stack.id) if self.use_pins else Pins({})
+        needs = _from_conda({*known, *map(name_of, extras.wheels)})
+        wheels = WheelSolve(stack, specs, self.resolver(stack), pins.python)
+
+        def solve_conda_layer() -> None:
+            layers.append(self._conda_layer(stack, extras, needs, pins, hints))
+
+        layers: list[CondaLayer] = []
+        process.together([solve_conda_layer, wheels.solve_stack])
+        conda = wheels.conda = layers[0]
+        shared = {name: package for name, package in wheels.own.items() if name in conda.versions}
+        packages = {name: package for name, package in wheels.own.items() if name not in shared}
+        agreed = pins.python or all(conda.provides(name, package.version) for name, package in shared.items())
+        asked = extras.model_copy(
+            update={
+                "wheels": _with_commits(extras, hints),
+                "constraints": (*extras.constraints, *hints.constraints),
+            }
         )
-        wheels = solver.solve(extras)
-        step.detail = f"{len(wheels)} packages" + (", pinned" if pins.python else "")
-    versions = {package.name: package.version for package in conda} | {
-        package.name: package.version for package in wheels
-    }
-    stack = stack.model_copy(update={"numpy": versions.get("numpy", stack.numpy)})  # an extra may move it
-    lock = Lock(stack=stack, extras=extras, ops=ops, conda=conda, python=wheels)
-    pins.verify(lock)
-    return lock
+        if extras != Extras() or hints != Hints() or not agreed:
+            preferences = {**hints.kept(), **hints.keep, **hints.prefer}
+            packages = wheels.solve_extras(asked, dates, preferences, pythons)
+            if set(_from_conda(packages)) - set(needs):
+                return self.solve(stack, extras, dates, hints, pythons, {*known, *packages})
+        python = wheels.finish(packages, extras)
+        numpy = packages["numpy"].version if "numpy" in packages else conda.versions.get("numpy", stack.numpy)
+        glibc, needing = glibc_floor(python, specs.glibc)
+        lock = Lock(
+            stack=stack.model_copy(update={"numpy": numpy}),  # an extra may move it
+            extras=extras,
+            ops=self.ops(stack),
+            conda=conda.beside(packages),
+            python=python,
+            glibc=glibc,
+            as_of=wheels.attempts.dates.day,
+        )
+        pins.verify(lock)
+        notes = [*conda.notes, *wheels.notes]
+        if glibc:
+            notes.append(
+                f"this lock needs glibc {glibc}, not {specs.glibc}, for the wheel of {', '.join(needing)}"
+            )
+        return lock, notes
+
+
+def _from_conda(names: Collection[str]) -> list[str]:
+    return sorted({spec for name in names for spec in load_package(name).conda})
+
+
+def _with_commits(extras: Extras, hints: Hints) -> tuple[str, ...]:
+    """A git requirement that has not changed keeps its commit, though its branch has moved on."""
+    previous, kept = hints.previous, hints.kept()
+    commits = {p.name: p for p in previous.python if p.source == "git" and p.name in kept} if previous else {}
+    texts = []
+    for text in extras.wheels:
+        if previous and text in previous.extras.wheels and (package := commits.get(name_of(text))):
+            requirement = Requirement(text)
+            inside = f"#subdirectory={package.subdirectory}" if package.subdirectory else ""
+            requirement.url = requirement.url and f"git+{package.url}@{package.sha256}{inside}"
+            text = str(requirement)
+        texts.append(text)
+    return tuple(texts)

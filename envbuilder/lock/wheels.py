@@ -1,41 +1,41 @@
-"""The wheel layer: first the stack alone, then the user's extras on top of it."""
+"""The wheel layer of one stack: first the stack alone, then the user's extras on top of it."""
 
-import contextlib
+import functools
 import re
-import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
-from packaging.utils import (
-    InvalidSdistFilename,
-    canonicalize_name,
-    parse_sdist_filename,
-    parse_wheel_filename,
-)
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
-from envbuilder.lock import sdists
+from envbuilder.lock.attempts import NEWER_GLIBCS, Attempts, Unsolvable
+from envbuilder.lock.conda import CondaLayer
+from envbuilder.lock.dates import Dates
 from envbuilder.lock.model import PythonPackage
 from envbuilder.lock.pins import require_listed
-from envbuilder.lock.pylock import package_of
-from envbuilder.matrix.packages import load_layers, load_package
+from envbuilder.lock.pylock import has_wheel, package_of
+from envbuilder.matrix.packages import Limit, load_layers, load_package, load_packages
+from envbuilder.matrix.request import exact, name_of, overlap, specified
 from envbuilder.matrix.stack import Extras, Specs
 from envbuilder.matrix.versions import build_tag
-from envbuilder.sources.download import download
-from envbuilder.sources.failures import failure
+from envbuilder.project.facts import project_facts
 from envbuilder.sources.uv_tool import PylockTable, Resolver
 from envbuilder.support import process
-from envbuilder.support.errors import EnvbuilderError, Refused
-from envbuilder.support.progress import Reporter
+from envbuilder.support.errors import Refused
 from envbuilder.support.stack import Stack
 
-_UNBUILDABLE = re.compile(r"Failed to (?:download and )?build `([\w.-]+)(?:==([^`]+)| @ (?!git\+)([^`]+))`")
-_FIXED = ("torch", "triton", "deepspeed", "bitsandbytes")
+FIXED = ("torch", "triton", "deepspeed", "bitsandbytes")
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+Packages = dict[str, PythonPackage]
 
 
-def _name(requirement: str) -> str:
-    return canonicalize_name(Requirement(requirement).name)
+class OtherPython(Exception):
+    """It has wheels for packages that would be compiled on this one."""
+
+    def __init__(self, python: str, names: Sequence[str]) -> None:
+        self.python, self.names = python, names
 
 
 def _exact(filename: str) -> str:
@@ -43,53 +43,115 @@ def _exact(filename: str) -> str:
     return "{}=={}".format(*parse(filename))
 
 
-class WheelSolve:
-    def __init__(
-        self,
-        stack: Stack,
-        specs: Specs,
-        resolver: Resolver,
-        reporter: Reporter,
-        *,
-        from_conda: Mapping[str, str],
-        pins: Sequence[str],
-    ) -> None:
-        self.stack, self.specs, self.resolver, self.reporter = stack, specs, resolver, reporter
-        self.from_conda, self.pins = from_conda, pins
-        self.from_torch_index: list[str] = []
-        self.requirements = [f"deepspeed=={stack.deepspeed}", *specs.wheels]
-        # conda's copy of a package is the one installed, so the wheels must accept its version.
-        self.constraints = [
-            *specs.constraints,
-            *(f"{name}=={version}" for name, version in from_conda.items()),
-        ]
-        self.examined: set[str] = set()
-        self.needed_to_build: set[str] = set()
+def use_extras(resolver: Resolver, extras: Extras) -> None:
+    resolver.forced = extras.forced
+    resolver.excluded = [*resolver.excluded, *(editable.name for editable in extras.editables)]
+    if extras.indexes:
+        # As pip reads --extra-index-url: the best version on any of them. The stack's files stay.
+        resolver.variables |= {"UV_INDEX": " ".join(extras.indexes), "UV_INDEX_STRATEGY": "unsafe-best-match"}
 
-    def solve(self, extras: Extras) -> tuple[PythonPackage, ...]:
-        self._declare("deepspeed", self.stack.deepspeed)
+
+class WheelSolve:
+    """Call `solve_stack`, then `solve_extras` if there is need, then `finish`."""
+
+    def __init__(self, stack: Stack, specs: Specs, resolver: Resolver, pins: Sequence[str]) -> None:
+        self.stack, self.specs, self.resolver, self.pins = stack, specs, resolver, pins
+        self.attempts = Attempts(resolver)
+        self.conda = CondaLayer(())
+        self.own: Packages = {}
+        self.notes: list[str] = []
+        self.requirements = [f"deepspeed=={stack.deepspeed}", *specs.wheels]
+        self._from_torch_index: list[str] = []
+        self._needed_to_build: set[str] = set()
+        self._pythons: Sequence[str] = ()  # that the stack could have in place of its own
+        self._pinned: Collection[str] = ()
+        self._wheels: dict[tuple[str, str], list[PylockTable]] = {}  # of sdists, on any glibc
+        self._only_binary: list[str] = []
+
+    def solve_stack(self) -> None:
+        self._need_to_build(self.attempts.declare("deepspeed", self.stack.deepspeed).to_build)
         if self.stack.torch_source == "pytorch":
             self._take_from_torch_index("torch", self.stack.torch)
         else:
             self.requirements.append(f"torch==={self.stack.torch}")  # no local build that a mirror also lists
-        own = self._solve_stack()
-        packages = self._solve_extras(own, extras) if extras.wheels or extras.constraints else own
-        updated = []
+        if self.pins:
+            self.own = self._solve([*self.specs.constraints, *map(_exact, self.pins)])
+            require_listed(
+                set(self.pins) - {package.filename for package in self.own.values()}, self.stack.id
+            )
+            return
+        constraints = [*self.specs.constraints, *self.specs.preferences]
+        dated = ["--exclude-newer", f"{self.specs.as_of}T23:59:59Z", "--exclude-newer-package", "torch=false"]
+        try:
+            self.own = self._solve(constraints, options=dated)
+        except Unsolvable as error:
+            if not re.search("missing an upload date|no publish time", error.output):
+                raise
+            self.notes.append("the index gives no upload dates, so its newest suitable versions are taken")
+            self.own = self._solve(constraints)
+
+    def solve_extras(
+        self,
+        extras: Extras,
+        dates: Dates,
+        preferences: Mapping[str, str],
+        pythons: Sequence[str] = (),
+    ) -> Packages:
+        """Raises OtherPython for one of `pythons`, where that saves a compile."""
+        own, facts, group = self.own, project_facts(), load_layers().group
+        for text in extras.wheels:
+            name = name_of(text)
+            if Requirement(text).url and name in own and (name in FIXED or group(name) == "nvidia"):
+                raise Refused(f"The extra `{text}` would replace the stack's own {name}.")
+        self.requirements += [
+            *extras.wheels,
+            *(name for name in facts.followers if name in self.conda.versions),
+        ]
+        self._pythons = pythons
+        self._pinned = [name for name, found in specified(extras).items() if any(map(exact, found))]
+        use_extras(self.resolver, extras)
+        held = {name: f"{name}=={own[name].version}" for name in FIXED if name in own}
+        self.resolver.forced = [held.get(name_of(text), text) for text in extras.forced]
+        constraints = [
+            *self.specs.constraints,
+            *self.conda.constraints(),
+            *held.values(),
+            *extras.constraints,
+        ]
+        core = {
+            *own,
+            *self.conda.versions,
+            *map(name_of, self.specs.constraints),
+        } - facts.dated_in_stack.keys()
+        self.attempts.dates = dates.freeing(core)
+        versions = {name: package.version for name, package in own.items()}
+        preferences = {**versions, **self.conda.versions, **preferences}
+        packages = self._solve_within_limits(extras, constraints, preferences)
+        # A package of the stack keeps its very file, even where another index has one of that version.
+        same = {
+            name: own[name] for name in own.keys() & packages if packages[name].version == own[name].version
+        }
+        if moved := held.keys() - same.keys():
+            raise Refused(f"The extras would replace the stack's own {', '.join(sorted(moved))}.")
+        return packages | same
+
+    def finish(self, packages: Packages, extras: Extras) -> tuple[PythonPackage, ...]:
+        """With each one's source and group, and in the order in which source packages are built."""
+        updated, own = [], {*self.own, *project_facts().followers}
         for name, package in sorted(packages.items()):
-            source = "pytorch" if name in self.from_torch_index else package.source
+            source = "pytorch" if name in self._from_torch_index else package.source
             if extras.indexes and name not in own and source == "pypi" and self._from_index(package, extras):
                 source = "url"
             group = load_layers().group(name) if name in own else "extras"
             updated.append(package.model_copy(update={"source": source, "group": group}))
-        # Source packages are built in the lock's order.
         return tuple(
-            sorted(updated, key=lambda package: package.is_wheel or package.name not in self.needed_to_build)
+            sorted(updated, key=lambda found: found.is_wheel or found.name not in self._needed_to_build)
         )
 
     def _take_from_torch_index(self, name: str, version: str) -> None:
-        self.from_torch_index.append(name)
+        self._from_torch_index.append(name)
         self.resolver.variables |= self.resolver.sources.torch_pages(
-            self.stack.torch_cuda, self.from_torch_index
+            self.stack.torch_cuda, self._from_torch_index
         )
         self.requirements.append(f"{name}=={version.partition('+')[0]}+{build_tag(self.stack.torch_cuda)}")
 
@@ -97,129 +159,158 @@ class WheelSolve:
         """Whether one of the user's indexes served it. Its files may lie on any host, so ask."""
         if urlsplit(package.url).netloc in (urlsplit(index).netloc for index in extras.indexes):
             return True
-        plain = Resolver(self.resolver.python, self.resolver.glibc, self.resolver.sources, self.resolver.log)
-        plain.declared[package.name, package.version] = ()
-        found = plain.attempt([f"{package.name}=={package.version}"], options=["--no-deps"])
+        plain = replace(self.resolver, variables={}, raised=NEWER_GLIBCS[-1])
+        found = plain.look_up([f"{package.name}=={package.version}"])
         return isinstance(found, process.Finished) or package.sha256 not in str(found)
 
-    def _solve_stack(self) -> dict[str, PythonPackage]:
-        wanted = [text for text in self.specs.preferences if _name(text) not in self.from_conda]
-        if self.pins:
-            pinned = {name: _exact(name) for name in self.pins if _name(_exact(name)) not in self.from_conda}
-            packages = self._solve([*self.constraints, *pinned.values()])
-            require_listed(pinned.keys() - {package.filename for package in packages.values()}, self.stack.id)
-            return packages
-        dated = ["--exclude-newer", f"{self.specs.as_of}T23:59:59Z", "--exclude-newer-package", "torch=false"]
-        try:
-            return self._solve(self.constraints + wanted, options=dated)
-        except Refused:
-            if not re.search("missing an upload date|no publish time", self.resolver.log.read_text("utf-8")):
-                raise
-        self.reporter.say("note: the index gives no upload dates, so its newest suitable versions are taken")
-        return self._solve(self.constraints + wanted)
+    def _limits(self, versions: Mapping[str, str]) -> list[tuple[str, Limit]]:
+        stack = self.stack.model_dump(include={*FIXED, "python", "cuda", "torch_cuda"})
+        every = ((name, limit) for name, package in load_packages().items() for limit in package.limits)
+        return [(name, limit) for name, limit in every if limit.applies({**versions, **stack})]
 
-    def _solve_extras(self, own: Mapping[str, PythonPackage], extras: Extras) -> dict[str, PythonPackage]:
-        group = load_layers().group
-        fixed = {name: package for name, package in own.items() if name in _FIXED or group(name) == "nvidia"}
-        for text in extras.wheels:
-            if Requirement(text).url and _name(text) in fixed:
-                raise Refused(f"The extra `{text}` would replace the stack's own {_name(text)}.")
-        self.requirements += extras.wheels
-        if extras.indexes:
-            # As pip reads --extra-index-url: the best version on any of them. The stack's files stay.
-            self.resolver.variables["UV_INDEX"] = " ".join(extras.indexes)
-            self.resolver.variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"
-        held = [f"{name}=={package.version}" for name, package in fixed.items()]
-        constraints = [*self.constraints, *held, *extras.constraints]
-        preferences = {name: package.version for name, package in own.items()}
-        packages = self._solve(constraints, preferences=preferences)
-        for name in list(packages):
-            for need, purpose in load_package(name).requires.items():
-                if need not in packages:
-                    self.reporter.say(f"note: {name} needs {need} {purpose}, so that is locked too")
+    def _solve_within_limits(
+        self, extras: Extras, constraints: list[str], preferences: Mapping[str, str]
+    ) -> Packages:
+        """Some limits in packages' files depend on the answer. Guessing which saves a second solve."""
+        constraints += [name + limit.versions for name, limit in self._limits({})]
+        wanted = specified(extras)
+        likely = {name: version for name, version in preferences.items() if name not in wanted}
+        likely |= {name: pin for name, found in wanted.items() for pin in map(exact, found) if pin}
+        guesses = [
+            name + limit.versions
+            for name, limit in self._limits(likely)
+            if all(overlap(str(found.specifier), limit.versions) for found in wanted.get(name, ()))
+        ]
+        guesses = [text for text in guesses if text not in constraints]
+        packages = self._first_solution(constraints, [guesses, []] if guesses else [[]], preferences)
+        while remedies := self._remedies(packages):
+            packages = self._first_solution(constraints, remedies, preferences)
+        return packages
+
+    def _first_solution(
+        self, constraints: list[str], choices: Sequence[list[str]], preferences: Mapping[str, str]
+    ) -> Packages:
+        """Adds the first of the choices that has a solution to `constraints`."""
+        errors = []
+        for added in choices:
+            try:
+                packages = self._solve([*constraints, *added], preferences)
+            except Unsolvable as error:
+                errors.append(error)
+            else:
+                constraints += added
+                return packages
+        raise errors[0] if choices[-1] else errors[-1]
+
+    def _remedies(self, packages: Packages) -> list[list[str]]:
+        """What this answer lacks by the packages' files: choices of constraints to solve again with."""
+        versions = {**self.conda.versions, **{name: package.version for name, package in packages.items()}}
+        before = len(self.requirements)
+        for name, package in packages.items():
+            facts = load_package(name)
+            for need, purpose in facts.requires.items():
+                if need not in versions and need not in (*self.requirements, *self.resolver.excluded):
+                    self.notes.append(f"{name} needs {need} {purpose}, so that is locked too")
                     self.requirements.append(need)
-                    packages = self._solve(constraints, preferences=preferences)
-        companions = [name for name in packages if load_package(name).torch_index]
-        if self.from_torch_index and companions:
-            for name in companions:
-                self._take_from_torch_index(name, packages[name].version)
-            packages = self._solve(constraints, preferences=preferences)
-        # A package of the stack keeps its very file, even where another index has one of that version.
-        same = {
-            name: old
-            for name, old in own.items()
-            if name in packages and packages[name].version == old.version
-        }
-        moved = [name for name in fixed if name not in same]
-        if moved:
-            raise Refused(f"The extras would replace the stack's own {', '.join(moved)}.")
-        return packages | same
+            if self._from_torch_index and facts.torch_index and name not in self._from_torch_index:
+                self._take_from_torch_index(name, package.version)
+        judged = packages.keys() - map(name_of, self.resolver.forced)
+        for name, limit in self._limits(versions):
+            if name in judged and not SpecifierSet(limit.versions).contains(versions[name], prereleases=True):
+                return [[name + limit.versions], *([text] for text in self._escapes(limit))]
+        return [[]] if len(self.requirements) > before else []
+
+    def _escapes(self, limit: Limit) -> Iterator[str]:
+        """Constraints under which the limit does not apply."""
+        for name, within in limit.when.items():
+            for part in SpecifierSet(within) if name not in (*FIXED, "python", "cuda", "torch_cuda") else ():
+                if part.operator in _OPPOSITE and name not in map(name_of, self.resolver.forced):
+                    yield f"{name}{_OPPOSITE[part.operator]}{part.version}"
 
     def _solve(
         self,
         constraints: Sequence[str],
-        *,
         preferences: Mapping[str, str] | None = None,
         options: Sequence[str] = (),
-    ) -> dict[str, PythonPackage]:
-        """Solve again until every sdist's needs, to build and to run, are known and part of the answer."""
+    ) -> Packages:
+        """Solve again until every sdist's needs to build are part of the answer."""
+
+        def attempt(*binary: str) -> list[PylockTable]:
+            flags = [f"--only-binary={name}" for name in (*self._only_binary, *binary)]
+            found = self.attempts.solve(self.requirements, constraints, preferences, [*options, *flags])
+            return [entry for entry in found if not self.conda.provides(entry["name"], entry["version"])]
+
         while True:
-            found = self.resolver.attempt(
-                self.requirements, constraints=constraints, preferences=preferences, options=options
-            )
-            if isinstance(found, process.Finished):
-                unbuilt = _UNBUILDABLE.search(found.output)
-                if not unbuilt or unbuilt[0] in self.examined:
-                    raise self._explain(found.output)
-                self.examined.add(unbuilt[0])
-                if unbuilt[2]:
-                    self._declare(unbuilt[1], unbuilt[2])
-                else:
-                    self._declare_archive(unbuilt[1], unbuilt[3])
-                continue
-            entries = [entry for entry in found if entry["name"] not in self.from_conda]
-            before = len(self.requirements)
-            packages = {entry["name"]: self._examine(entry) for entry in entries}
-            if len(self.requirements) == before:
+            entries = attempt()
+            for name in self._avoidable(entries) if self.own else ():
+                dates, self.attempts.dates = self.attempts.dates, self.attempts.dates.freeing([name])
+                try:
+                    entries = attempt(name)
+                    self._only_binary.append(name)
+                except Unsolvable:
+                    self.attempts.dates = dates
+            before, packages = len(self.requirements), {}
+            for entry in entries:
+                package, url = self._package(entry)
+                packages[package.name] = package
+                if not package.is_wheel:
+                    self._need_to_build(self.attempts.examine(package, url).to_build)
+            # A need that the answer already meets calls for no second solve.
+            versions = {
+                **self.conda.versions,
+                **{name: package.version for name, package in packages.items()},
+            }
+            if all(_is_met(Requirement(text), versions) for text in self.requirements[before:]):
                 return packages
 
-    def _declare(self, name: str, version: str) -> None:
-        """Give uv the requirements that the sdist's own files list, so that it need not run setup.py."""
-        self._examine(self.resolver.locate_sdist(name, version), declare=True)
+    def _package(self, entry: PylockTable) -> tuple[PythonPackage, str]:
+        wheels = self._wheels.get((entry["name"], entry["version"]))
+        return package_of({**entry, "wheels": wheels} if wheels else entry, self.resolver, self.pins)
 
-    def _declare_archive(self, name: str, url: str) -> None:
-        with contextlib.suppress(InvalidSdistFilename):  # then it is no sdist, and the first error stands
-            version = parse_sdist_filename(unquote(urlsplit(url).path).rpartition("/")[2])[1]
-            self._examine({"name": name, "version": str(version), "archive": {"url": url}}, declare=True)
-
-    def _examine(self, entry: PylockTable, *, declare: bool = False) -> PythonPackage:
-        package, url = package_of(entry, self.resolver, self.pins)
-        if package.is_wheel or (package.sha256 in self.examined and not declare):
-            return package
-        self.examined.add(package.sha256)
-        sources = self.resolver.sources
-        with tempfile.TemporaryDirectory(prefix="envbuilder-") as scratch:
-            if package.source == "git":
-                top = sdists.check_out(package, Path(scratch), sources, self.resolver.log)
-            else:
-                archive = download(url, package.filename, package.sha256, sources)
-                top = sdists.unpack(archive, Path(scratch), metadata_only=True)
-            project = top / (package.subdirectory or "")
-            if declare:
-                self.resolver.declared[package.name, package.version] = sdists.runtime_needs(project)
-            needs = sdists.build_needs(project)
+    def _need_to_build(self, needs: Sequence[str]) -> None:
         self.requirements += [need for need in needs if need not in self.requirements]
-        self.needed_to_build.update(map(_name, needs))
-        return package
+        self._needed_to_build.update(map(name_of, needs))
 
-    def _explain(self, output: str) -> EnvbuilderError:
-        error = failure("solving the wheel layer", output, self.resolver.log)
-        if isinstance(error, Refused) and "No solution found" in output:
-            held = ", ".join(f"{name} {getattr(self.stack, name)}" for name in _FIXED)
-            conda = [
-                f"{name} {version}" for name, version in self.from_conda.items() if f"{name}==" in output
-            ]
-            error.hint = f"The row {self.stack.id} fixes {held}"
-            error.hint += f", and its conda layer {', '.join(conda)}." if conda else "."
-            error.hint += " Loosen the other side, or choose another row."
-        return error
+    def _avoidable(self, entries: Sequence[PylockTable]) -> list[str]:
+        """Wheels before source: on a newer glibc, or on another Python, or else of another release.
+
+        Returns the packages for which another release is worth a try.
+        """
+        sources = {
+            f"{entry['name']}=={entry['version']}": entry
+            for entry in entries
+            if "sdist" in entry and entry["name"] not in FIXED and not has_wheel(entry, self.resolver)
+            if (entry["name"], entry["version"]) not in self._wheels
+        }
+
+        def with_wheels(python: str) -> dict[str, list[PylockTable]]:
+            other = replace(self.resolver, python=python, raised=NEWER_GLIBCS[-1])
+            found = other.look_up(list(sources))
+            listed = () if isinstance(found, process.Finished) else found
+            return {entry["name"]: entry["wheels"] for entry in listed if has_wheel(entry, other)}
+
+        here = with_wheels(self.resolver.python) if sources else {}
+        for text, entry in list(sources.items()):
+            self._wheels[entry["name"], entry["version"]] = here.get(entry["name"], [])
+            if entry["name"] in here or not self.attempts.examine(*self._package(entry)).compiled:
+                del sources[text]
+        if not sources:
+            return []
+        pythons = [
+            p
+            for p in dict.fromkeys((*self._pythons, *project_facts().wheel_pythons))
+            if p != self.stack.python
+        ]
+        found = process.together([functools.partial(with_wheels, f"{python}.99") for python in pythons])
+        elsewhere = dict(zip(pythons, found, strict=True))
+        best = max(self._pythons, key=lambda python: len(elsewhere[python]), default="")
+        if best and elsewhere[best]:
+            raise OtherPython(best, list(elsewhere[best]))
+        return sorted({name for names in found for name in names if name not in self._pinned})
+
+
+def _is_met(need: Requirement, versions: Mapping[str, str]) -> bool:
+    version = versions.get(name_of(need.name))
+    return bool(
+        version and not need.extras and not need.url and need.specifier.contains(version, prereleases=True)
+    )

@@ -175,6 +175,9 @@ class Matrix:
             }
         )
 
+    def works(self, request: Request, host: Hardware) -> bool:
+        return any(self._search(request, host).working())
+
     def candidates(self, request: Request, host: Hardware) -> list[Stack]:
         """Every stack that meets the request and passes the rules, best first."""
         return list(self._search(request, host).working())

@@ -69,10 +69,18 @@ class Verdict(Record):
             )
         return f"The nearest that works is {summary(self.nearest)} ({self.nearest_level}):\n  {self.command}{extras}"
 
-    def refusal(self) -> Refused:
-        reasons = "".join(f"\n  - {problem.message} [{problem.rule}]" for problem in self.problems)
-        origins = f"\nAsked for: {', '.join(self.origins)}." if self.origins else ""
-        return Refused(f"{self.headline()}:{reasons}{origins}", hint=self.advice())
+    def refusal(self) -> "Incompatible":
+        return Incompatible(self)
+
+
+class Incompatible(Refused):
+    """The rules allow no stack for a request."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        reasons = "".join(f"\n  - {problem.message} [{problem.rule}]" for problem in verdict.problems)
+        origins = f"\nAsked for: {', '.join(verdict.origins)}." if verdict.origins else ""
+        super().__init__(f"{verdict.headline()}:{reasons}{origins}", hint=verdict.advice())
+        self.verdict = verdict
 
 
 def summary(stack: Stack) -> str:

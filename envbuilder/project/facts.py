@@ -24,6 +24,9 @@ class CondaFacts(Record):
 class ProjectFacts(Record):
     dated_by: tuple[str, ...]
     dated_by_limit: tuple[str, ...]
+    dated_with: tuple[str, ...]
+    dated_in_stack: dict[str, str]
+    wheel_pythons: tuple[str, ...]
     days_of_grace: int
     undated: tuple[str, ...]
     followers: tuple[str, ...]

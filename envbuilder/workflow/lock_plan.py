@@ -1,9 +1,11 @@
 """Whether a folder's lock is the one that the options mean, and if not, what is to be solved."""
 
 import functools
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from envbuilder.inside.layout import LOCK_NAME
 from envbuilder.lock.file import SIZE_LIMIT, format_lock, parse_lock
@@ -11,7 +13,9 @@ from envbuilder.lock.model import NATIVE, Lock, OpSettings
 from envbuilder.lock.ops import ALL, as_asked, load_ops
 from envbuilder.matrix import Extras, Hardware, Matrix, Request, Stack, satisfies, serves, summary
 from envbuilder.matrix.stack import Specs
+from envbuilder.matrix.verdict import Incompatible
 from envbuilder.project.model import STACK
+from envbuilder.support import cache
 from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.files import read_text
 from envbuilder.support.progress import Reporter, listed, typed
@@ -19,6 +23,9 @@ from envbuilder.workflow import inputs
 from envbuilder.workflow.folder import Folder
 from envbuilder.workflow.options import MakeOptions
 from envbuilder.workflow.wanted import Wanted, names, want
+
+if TYPE_CHECKING:
+    from envbuilder.lock.solve import Solver
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,7 @@ def plan_for(options: MakeOptions, folder: Folder, host: Hardware, reporter: Rep
     # --update with a version flag starts an --out folder's stack afresh.
     kept = None if options.update and wanted.names_versions and not options.flags.project else old
     requests = _requests(options, wanted, kept, upgrade, host)
+    requests = [one for one in requests[:-1] if options.flags.matrix().works(one, host)] + requests[-1:]
     stack = select_row(options, requests[0], host, reporter, by_folder=False)
     if any(ALL in item.lower().split(",") for item in options.ops):
         for name, reason in load_ops().unbuildable(stack).items():
@@ -218,7 +226,24 @@ def select_row(
                 return assumed
         return pytorch_reachable(reporter)
 
-    return matrix.select(request, host, pytorch_index_reachable=reachable)
+    try:
+        return matrix.select(request, host, pytorch_index_reachable=reachable)
+    except Incompatible as error:
+        if not error.verdict.overrides:
+            raise
+        from envbuilder.lock.resolve import explained
+
+        logs = Path(tempfile.mkdtemp(prefix="lock-", dir=cache.part("logs")))
+        raise explained(error, solver_for(options, host, logs, reporter), request, reporter) from None
+
+
+def solver_for(options: MakeOptions, host: Hardware, logs: Path, reporter: Reporter) -> "Solver":
+    from envbuilder.lock.solve import Solver
+    from envbuilder.sources.mirrors import find_sources
+
+    ops = functools.partial(load_ops().settings, asked=options.ops, native=options.native)
+    reachable = functools.partial(pytorch_reachable, reporter)
+    return Solver(options.flags.matrix(), host, ops, find_sources(), logs, options.use_pins, reachable)
 
 
 @functools.cache

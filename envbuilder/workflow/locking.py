@@ -11,7 +11,6 @@ from envbuilder.host import hardware
 from envbuilder.inside.layout import LOCK_NAME
 from envbuilder.lock.diff import compare, difference
 from envbuilder.lock.model import Lock
-from envbuilder.lock.ops import load_ops
 from envbuilder.matrix import Extras, Hardware, Request, satisfies
 from envbuilder.project.model import STACK
 from envbuilder.support import cache
@@ -28,6 +27,7 @@ from envbuilder.workflow.lock_plan import (
     read_locked,
     replanned,
     select_row,
+    solver_for,
 )
 from envbuilder.workflow.lock_plan import refuse_unfit as refuse_unfit
 from envbuilder.workflow.options import MakeOptions
@@ -139,21 +139,12 @@ def _solve(plan: LockPlan, logs: Path, reporter: Reporter) -> Lock:
 
 
 def _resolve(plan: LockPlan, request: Request, logs: Path, reporter: Reporter) -> Lock:
-    """previous = None if plan.options.update else plan.old; upgrade = plan.upgrade;
-    prefer = plan.options.flags.interpreter.versions; reachable = pytorch_reachable(reporter)."""
-    from envbuilder.lock.pins import Pins, read_pins
-    from envbuilder.lock.solve import solve
-    from envbuilder.sources.mirrors import find_sources
+    from envbuilder.lock.resolve import resolve
+    from envbuilder.lock.solve import Hints
 
-    options = plan.options
-    stack = select_row(options, request, plan.host, reporter, by_folder=False)
-    return solve(
-        stack,
-        plan.matrix.specs(stack),
-        request.extras,
-        load_ops().settings(stack, options.ops, native=options.native),
-        pins=read_pins(stack.id) if options.use_pins else Pins({}),
-        sources=find_sources(),
-        reporter=reporter,
-        logs=logs,
+    options, interpreter = plan.options, plan.options.flags.interpreter
+    hints = Hints(
+        None if options.update else plan.old, plan.upgrade, interpreter.versions if interpreter else {}
     )
+    solver = solver_for(options, plan.host, logs, reporter)
+    return resolve(solver, request, reporter, hints, explain=request is plan.requests[-1])

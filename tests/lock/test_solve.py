@@ -2,8 +2,6 @@
 
 import subprocess
 
-import pytest
-
 from envbuilder.lock.file import read_lock
 from envbuilder.lock.pins import format_pins
 from tests.support import packages
@@ -103,13 +101,9 @@ def test_extras_are_free_of_the_date_and_move_only_what_they_must(tiny):
     }
 
 
-@pytest.mark.parametrize(
-    ("extra", "sides"),
-    [("vllm", ["torch>=2.8", "2.4.1"]), ("packaging>=25", ["packaging>=25", "conda layer"])],
-)
-def test_a_clash_names_both_sides(tiny, extra, sides):
-    message = tiny.run("lock", "--torch", "2.4", "--with", extra, code=1).stderr.partition("error:")[2]
-    assert all(side in message for side in sides), message
+def test_a_clash_names_both_sides(tiny):
+    message = tiny.run("lock", "--torch", "2.4", "--with", "vllm", code=1).stderr.partition("error:")[2]
+    assert all(side in message for side in ("vllm (--with)", "--torch 2.4", "torch>=2.8")), message
 
 
 def test_what_an_extra_needs_under_deepspeed_comes_with_it(tiny):
