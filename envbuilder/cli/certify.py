@@ -108,6 +108,7 @@ def node() -> None:
 
 def conclude(certificate: "Certificate", logs: Path, required: str | None, junit: Path | None) -> None:
     """Report to CI, and give the exit code."""
+    from envbuilder.certify import bug_report
     from envbuilder.workflow.certify import shortfall
 
     announce.checks(certificate, logs, required)
@@ -115,6 +116,8 @@ def conclude(certificate: "Certificate", logs: Path, required: str | None, junit
         from envbuilder.certify import views
 
         write_text(junit, views.junit(certificate))
+    if certificate.level == "failed" and (report := logs / bug_report.NAME).exists():
+        Reporter().say(f"For a bug report, attach {report}. It holds no user name, host name or home path.")
     if lacking := shortfall(certificate, required):
         Reporter().say(f"error: {lacking}")
     if lacking or certificate.level == "failed":

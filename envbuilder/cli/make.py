@@ -98,7 +98,11 @@ def _print_result(made: "Made", verbose: bool, program: str) -> None:
         (views.verdict if made.unchanged else views.table if verbose else views.summary)(made.certificate)
     )
     if made.certificate.level == "failed":
-        return
+        if made.image or made.kept_previous:
+            return
+        print_text(
+            "\nThe environment is marked `failed`. You can use it, but do not trust what failed above."
+        )
     print_text(f"\nCertificate: {typed(folder.certificate_file)}")
     if made.image:
         from envbuilder.image.engine import example_command

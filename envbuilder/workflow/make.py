@@ -14,6 +14,7 @@ from envbuilder.certify.plan import check_scripts
 from envbuilder.image.render import base_of, rendered, rendered_names
 from envbuilder.inside import layout
 from envbuilder.inside.activation import ACTIVE, MODULE
+from envbuilder.inside.checks import gpus
 from envbuilder.inside.layout import hidden_by_pythonpath
 from envbuilder.install import drift, preflight
 from envbuilder.lock.diff import difference
@@ -54,6 +55,8 @@ def make(options: MakeOptions, reporter: Reporter, install: Install | None = Non
     """A pack gives its own `install`."""
     plan = plan_lock(options, reporter)
     _preflight(plan)
+    if note := gpus.shared_memory_note(len(plan.host.gpus)):
+        reporter.say(f"note: {note}")
     with plan.folder.exclusive(reporter), cache.in_use():
         locked = obtain(plan, reporter)
         if prefix := _reusable(plan.folder, locked, reporter):

@@ -1,5 +1,6 @@
 """`run`: become a command in a folder's environment, if that is still the one of its lock."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ def run(path: Path | None, words: Sequence[str]) -> None:
         raise Refused(f"The environment is out of date: {stale}.", hint=f"Run: {folder.make_command}")
     if edited := inputs.touched(folder, "requirements"):
         Reporter().say(f"note: {typed(edited[0])} has changed since the last `{folder.make_command}`.")
+    if _failed(folder):
+        Reporter().say(f"warning: this environment failed its checks; see {typed(folder.certificate_file)}")
     prefix = folder.prefix
     if (held := hold(prefix)) is not None:
         os.set_inheritable(held, True)
@@ -42,6 +45,14 @@ def run(path: Path | None, words: Sequence[str]) -> None:
         process.replace_with(words, activated(prefix, os.environ))
     except OSError as error:
         raise BadInput(f"Cannot run {words[0]}: {error.strerror}.") from None
+
+
+def _failed(folder: Folder) -> bool:
+    """Not graded again, which would slow every start: it decides nothing."""
+    try:
+        return bool(json.loads(folder.certificate_file.read_bytes())["level"] == "failed")
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def _stale(folder: Folder, prefix: Path) -> str | None:

@@ -1,6 +1,7 @@
 """Where the checks run on each kind of host, and how many at a time. These need the driver, and no torch."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from envbuilder.certificate.levels import CHECK_SET, mandatory
 from envbuilder.certificate.model import Certificate
 from envbuilder.certify import bug_report, plan, suite, targets
 from envbuilder.certify.checks import CheckSpec
+from envbuilder.inside.checks import gpus as survey
 from envbuilder.matrix import load_matrix
 from envbuilder.report.results import gather
 from envbuilder.support.progress import Reporter
@@ -141,3 +143,25 @@ def test_a_rehearsal_is_never_recorded(tiny, driver_only):
     )
     assert "no certificate that counts" in done.stderr
     assert not (tiny.matrices / "results").exists()
+
+
+def test_little_shared_memory_is_noted_where_there_are_two_gpus(monkeypatch):
+    monkeypatch.setattr(survey, "shared_memory", lambda: 64 << 20)
+    assert "64 MiB free" in survey.shared_memory_note(2)
+    assert survey.shared_memory_note(1) is None
+
+
+def test_a_first_environment_that_fails_is_usable_and_says_so(tiny):
+    tiny.launcher.write_text(tiny.launcher.read_text().replace('{"lock"}', '{"lock", "nvcc-version"}'))
+    (tiny.root / "mine.py").write_text("raise SystemExit('unpublished results')")
+    made = tiny.run("make", "--id", ROW, "--out", "out", "--check", "mine.py", code=1)
+    report = tiny.root / "out/logs" / bug_report.NAME
+    assert "marked `failed`" in made.stdout
+    assert "Activate:" in made.stdout
+    assert str(report) in made.stderr
+    assert "== nvcc-version" in report.read_text()
+    assert not [word for word in ("unpublished", "mine.py", str(tiny.root)) if word in report.read_text()]
+    ran = tiny.run("run", "out", "--", "python", "-c", "print('usable')")
+    assert (ran.stdout, "failed its checks" in ran.stderr) == ("usable\n", True)
+    entered = subprocess.run(["sh", "-c", ". out/activate"], cwd=tiny.root, capture_output=True, text=True)
+    assert (entered.returncode, "failed its checks" in entered.stderr) == (0, True)

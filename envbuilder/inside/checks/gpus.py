@@ -71,6 +71,15 @@ def shared_memory() -> int:
         return 0
 
 
+def shared_memory_note(gpu_count: int) -> str | None:
+    if gpu_count < 2 or (free := shared_memory()) >= _MOST_CHECKS * _SHARED_BYTES:
+        return None
+    return (
+        f"/dev/shm has {free >> 20} MiB free. The checks will take turns, but training on several GPUs may run out "
+        "of it. Give a container more with --shm-size=8g or --ipc=host."
+    )
+
+
 def survey(host_bytes: int) -> Details:
     """Call it in a child: a process that has started CUDA cannot fork one that uses it."""
     devices = _devices()
