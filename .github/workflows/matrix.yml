@@ -30,12 +30,12 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: astral-sh/setup-uv@v7
         with:
-          python-version: "3.12"
+          enable-cache: false
       - name: Install envbuilder
         run: |
-          python3 -m venv --clear envbuilder-ci/venv
+          uv run --no-project --managed-python --python 3.12 python -m venv --clear envbuilder-ci/venv
           envbuilder-ci/venv/bin/pip install --quiet .
           echo "$PWD/envbuilder-ci/venv/bin" >>"$GITHUB_PATH"
       - name: List the rows
@@ -59,12 +59,12 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: astral-sh/setup-uv@v7
         with:
-          python-version: "3.12"
+          enable-cache: false
       - name: Install envbuilder
         run: |
-          python3 -m venv --clear envbuilder-ci/venv
+          uv run --no-project --managed-python --python 3.12 python -m venv --clear envbuilder-ci/venv
           envbuilder-ci/venv/bin/pip install --quiet .
           echo "$PWD/envbuilder-ci/venv/bin" >>"$GITHUB_PATH"
       - name: Lock
@@ -108,12 +108,12 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: astral-sh/setup-uv@v7
         with:
-          python-version: "3.12"
+          enable-cache: false
       - name: Install envbuilder
         run: |
-          python3 -m venv --clear envbuilder-ci/venv
+          uv run --no-project --managed-python --python 3.12 python -m venv --clear envbuilder-ci/venv
           envbuilder-ci/venv/bin/pip install --quiet .
           echo "$PWD/envbuilder-ci/venv/bin" >>"$GITHUB_PATH"
       - uses: actions/download-artifact@v8
@@ -146,12 +146,12 @@ jobs:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: astral-sh/setup-uv@v7
         with:
-          python-version: "3.12"
+          enable-cache: false
       - name: Install envbuilder
         run: |
-          python3 -m venv --clear envbuilder-ci/venv
+          uv run --no-project --managed-python --python 3.12 python -m venv --clear envbuilder-ci/venv
           envbuilder-ci/venv/bin/pip install --quiet .
           echo "$PWD/envbuilder-ci/venv/bin" >>"$GITHUB_PATH"
       - uses: actions/download-artifact@v8

@@ -5,6 +5,7 @@ wheel that holds the tests' launcher. Later jobs get that same installation, whi
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -25,6 +26,12 @@ fi
 [ "$1 $2" = "-m venv" ] && ln -s "$PWD/$4" {done}
 exec {python} "$@"
 """
+# The real ones would change this machine.
+TOOLS = {
+    "uv": 'while [ "$1" != python ]; do shift; done; shift; exec python3 "$@"',
+    "sudo": 'echo "asked of sudo: $*"',
+    "apt-get": 'case "$*" in *docker-cli*) ln -s "$REAL_DOCKER" "$(dirname "$0")/docker" ;; esac',
+}
 
 
 @dataclass
@@ -41,9 +48,9 @@ def copy(source, target):
 
 class Runner:
     def __init__(self, tiny, files):
-        self.root, self.jobs, self.checkout = tiny.root, {}, tiny.root / "checkout"
-        self.artifacts, self.caches = tiny.root / "artifacts", tiny.root / "caches"
-        tools = tiny.root / "tools"
+        self.root = root = Path(tempfile.mkdtemp(prefix="runner", dir=tiny.root))
+        self.jobs, self.checkout, tools = {}, root / "checkout", root / "tools"
+        self.artifacts, self.caches = root / "artifacts", root / "caches"
         for folder in (self.checkout, self.artifacts, self.caches, tools):
             folder.mkdir()
         for name in files:
@@ -55,7 +62,19 @@ class Runner:
         (self.checkout / SOURCE).write_bytes(packages.wheel("launcher", "1", files=entry)[1])
         (tools / "python3").write_text(PYTHON.format(done=tools / "installed", python=sys.executable))
         (tools / "python3").chmod(0o755)
-        self.env = {**tiny.env, "PATH": f"{tools}:/usr/bin:/bin", "PIP_NO_INDEX": "1"}
+        for name, script in TOOLS.items():
+            (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+            (tools / name).chmod(0o755)
+        for path in (*Path("/usr/bin").iterdir(), *map(Path, filter(None, map(shutil.which, ["oras"])))):
+            if path.name != "docker" and not os.path.lexists(tools / path.name):
+                (tools / path.name).symlink_to(path)
+        self.tools, self.secrets, self.edit = tools, {}, str
+        self.env = {
+            **tiny.env,
+            "PATH": str(tools),
+            "PIP_NO_INDEX": "1",
+            "REAL_DOCKER": shutil.which("docker") or "",
+        }
         del self.env["ENVBUILDER_CACHE_DIR"]
 
     def start(self, name):
@@ -64,7 +83,7 @@ class Runner:
         return job
 
     def shell(self, job, script, env):
-        command = ["bash", "-e", "-o", "pipefail", "-c", script]
+        command = ["bash", "-e", "-o", "pipefail", "-c", self.edit(script)]
         done = subprocess.run(command, cwd=job.space, env={**self.env, **env}, capture_output=True, text=True)
         job.log += done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
@@ -81,6 +100,9 @@ class GitHub(Runner):
     def run(self, text):
         self.workflow, self.jobs, self.runs = yaml.safe_load(text), {}, self.runs + 1
         self.values = {"github.run_id": str(self.runs), "github.run_attempt": "1"}
+        self.values |= {f"secrets.{name}": value for name, value in self.secrets.items()}
+        if self.env["REAL_DOCKER"] and not (self.tools / "docker").exists():  # GitLab's python image has none
+            (self.tools / "docker").symlink_to(self.env["REAL_DOCKER"])
         shutil.rmtree(self.artifacts)
         self.artifacts.mkdir()
         for name, spec in self.workflow["jobs"].items():
@@ -107,7 +129,11 @@ class GitHub(Runner):
         for step in spec["steps"]:
             if not job.ok and not re.search(r"always\(\)|!cancelled\(\)", step.get("if", "")):
                 continue
+            hosted = "self-hosted" not in spec["runs-on"]
+            if "'github-hosted'" in step.get("if", "") and not hosted:
+                continue
             if "uses" in step:
+                job.ok &= hosted or "setup-python" not in step["uses"]  # it has no build for Debian
                 job.ok &= self._action(job, step["uses"].split("@")[0], fill(step["with"]), saves)
                 continue
             for kind in ("GITHUB_OUTPUT", "GITHUB_PATH"):
@@ -143,7 +169,7 @@ class GitHub(Runner):
                 copy(artifact, path)
             return bool(found) or "pattern" in inputs
         else:
-            assert action in ("actions/checkout", "actions/setup-python")
+            assert action in ("actions/checkout", "actions/setup-python", "astral-sh/setup-uv")
         return True
 
 
@@ -174,7 +200,8 @@ class GitLab(Runner):
         spec, job = self._spec(pipeline, name), self.start(name)
         for need in needs:
             copy(self.artifacts / need, job.space)
-        env = {"GITLAB_CI": "true", **spec.get("variables", {})}
+        env = {"GITLAB_CI": "true", "CI_COMMIT_BRANCH": "main", "CI_DEFAULT_BRANCH": "main", **self.secrets}
+        env |= {**spec.get("variables", {})}
         job.ok = self.shell(job, "\n".join([*spec["before_script"], *spec["script"]]), env)
         self.shell(job, "\n".join(spec.get("after_script", [])), env)
         if job.ok or spec["artifacts"].get("when") == "always":

@@ -16,10 +16,12 @@ from envbuilder.image.context import secrets
 from envbuilder.lock.file import parse_lock
 from envbuilder.sources.mirrors import find_sources
 from envbuilder.support.paths import PACKAGE, templates_dir
+from tests.ci import runners
 from tests.image import support
 from tests.image.real_python import tiny_for_containers
 from tests.image.support import PASSWORD, inspect, sh
 from tests.support import packages
+from tests.support.tiny import ROW
 
 pytestmark = pytest.mark.slow
 
@@ -241,3 +243,21 @@ def test_the_committed_dockerfile_locks_the_stack_that_it_is_given(tmp_path):
     lock = parse_lock(sh("docker", "run", "--rm", image, "cat", "/folder/conda-lock.yml"))
     sh("docker", "rmi", image)
     assert lock.stack.id == support.ROW
+
+
+@pytest.mark.parametrize("runner", [runners.GitHub, runners.GitLab])
+def test_a_generated_workflow_pushes_the_image_that_passed(built, tmp_path, runner):
+    tiny, system = built.tiny, runner.__name__.lower()
+    with support.registry(tmp_path / "registry", password=True, on_disk=True) as host:
+        flags = ["--source", runners.SOURCE, "--require", "compiled", "--push", f"{host}/nightly"]
+        text = tiny.run("matrix", "ci", system, ROW, *flags).stdout
+        service = runner(tiny, [])
+        service.secrets = {"REGISTRY_USER": "ada", "REGISTRY_PASSWORD": PASSWORD}
+        service.edit = lambda script: script.replace(" --image", f" --image --base {built.base}")
+        service.run(text)
+        job = service.jobs[f"build {ROW}"]
+        assert all(service.outcomes.values()), job.log
+        assert PASSWORD not in job.log
+        assert ("asked of sudo: rm -rf" in job.log) == (system == "github")
+        tags = sh("oras", "repo", "tags", "--plain-http", "-u", "ada", "-p", PASSWORD, f"{host}/nightly")
+        assert ROW in tags.split()
