@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from envbuilder.certificate.evidence import is_about, parse_certificate, place, shortfalls
+from envbuilder.certificate.evidence import is_about, is_rehearsal, parse_certificate, place, shortfalls
 from envbuilder.certificate.model import SIZE_LIMIT, Certificate
 from envbuilder.matrix import Stack
 from envbuilder.support.errors import BadInput
@@ -95,6 +95,10 @@ class ResultSet:
         certificate = parse_certificate(text, source=str(path))
         if row and not _is_about(certificate, row):
             raise BadInput(f"{path} is not a certificate of {row}.")
+        if row and is_rehearsal(
+            certificate
+        ):  # left out, the row would vanish from a sweep that then succeeds
+            raise BadInput(f"{path} is of a rehearsal on a stand-in GPU.")
         if not (certificate.stack and is_about(certificate)):
             self.ignored.append(
                 f"{path} is for no row: it is of an interpreter, a rehearsal or only some checks."

@@ -137,10 +137,8 @@ def test_a_rehearsal_earns_nothing_even_if_every_check_passes(driver_only, plug_
 def test_a_rehearsal_is_never_recorded(tiny, driver_only):
     variables = driver_only.variables(Gpu()) | {"CUDA_VISIBLE_DEVICES": None, "SLURM_JOB_ID": None}
     variables["PATH"] = f"{driver_only.folder}:{tiny.env['PATH']}"
-    done = tiny.run("matrix", "run", ROW, "--record", tiny.matrices, env=variables, code=2)
-    assert evidence.is_rehearsal(
-        Certificate.model_validate_json((tiny.root / f"sweep/{ROW}/certificate.json").read_text())
-    )
+    done = tiny.run("matrix", "run", ROW, "--record", tiny.matrices, env=variables, code=1)
+    assert "rehearsal" in done.stdout
     assert "no certificate that counts" in done.stderr
     assert not (tiny.matrices / "results").exists()
 
@@ -155,7 +153,7 @@ def test_a_first_environment_that_fails_is_usable_and_says_so(tiny):
     tiny.launcher.write_text(tiny.launcher.read_text().replace('{"lock"}', '{"lock", "nvcc-version"}'))
     (tiny.root / "mine.py").write_text("raise SystemExit('unpublished results')")
     made = tiny.run("make", "--id", ROW, "--out", "out", "--check", "mine.py", code=1)
-    report = tiny.root / "out/logs" / bug_report.NAME
+    (report,) = (tiny.root / "out/logs").rglob(bug_report.NAME)
     assert "marked `failed`" in made.stdout
     assert "Activate:" in made.stdout
     assert str(report) in made.stderr
