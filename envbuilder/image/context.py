@@ -16,13 +16,14 @@ from typing import Any
 
 from envbuilder import host
 from envbuilder.image.render import FOLDER, rendered
+from envbuilder.inside import stall
 from envbuilder.inside.arch import PLATFORM
 from envbuilder.inside.layout import OPS_NAME
 from envbuilder.install.environment import HostInstaller
 from envbuilder.install.wheel_cache import get_or_build
 from envbuilder.lock.file import LOCK_NAME
 from envbuilder.lock.model import CondaPackage, Lock
-from envbuilder.sources.download import download
+from envbuilder.sources.download import cached, download
 from envbuilder.sources.mirrors import Sources
 from envbuilder.sources.rattler_tool import call_rattler
 from envbuilder.support.errors import BadInput
@@ -94,6 +95,8 @@ class Context:
             if package.is_wheel and package.source == "url":
                 wheel = download(package.url, package.filename, package.sha256, job.sources)
                 _link(wheel, self._given(package.name) / package.filename)
+            elif package.source == "pytorch" and (hashed := cached(package.filename, package.sha256)):
+                _link(hashed, self._given(package.name) / package.filename)
 
     def _given(self, name: str) -> Path:
         return self.path / FOLDER / "given" / name
@@ -121,7 +124,11 @@ def check_sources(sources: Sources) -> None:
 @contextmanager
 def secrets(sources: Sources) -> Iterator[list[str]]:
     """`docker build` options that hand over this machine's mirrors, proxies, log-ins and CA bundle."""
-    site = {name: value for name, value in sources.environment.items() if name.lower().endswith("_proxy")}
+    site = {
+        name: value
+        for name, value in sources.environment.items()
+        if name.upper().endswith(("_PROXY", stall.VARIABLE))
+    }
     site |= {
         **sources.mirrors,
         "ENVBUILDER_JOBS": str(host.cores()),

@@ -49,7 +49,7 @@ class Solver:
     sources: Sources
     logs: Path
     use_pins: bool = True
-    reachable: Callable[[], bool] = lambda: True  # PyTorch's index
+    reachable: Callable[[Stack], bool] = lambda _: True  # PyTorch's index
     _conda: dict[str, CondaLayer] = field(default_factory=dict)
 
     def resolver(self, stack: Stack) -> Resolver:

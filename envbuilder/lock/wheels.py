@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
+from packaging.version import Version
 
 from envbuilder.lock.attempts import NEWER_GLIBCS, Attempts, Unsolvable
 from envbuilder.lock.conda import CondaLayer
@@ -19,8 +20,8 @@ from envbuilder.lock.pylock import has_wheel, package_of
 from envbuilder.matrix.packages import Limit, load_layers, load_package, load_packages
 from envbuilder.matrix.request import exact, name_of, overlap, specified
 from envbuilder.matrix.stack import Extras, Specs
-from envbuilder.matrix.versions import build_tag
 from envbuilder.project.facts import project_facts
+from envbuilder.sources.torch_index import TorchIndex
 from envbuilder.sources.uv_tool import PylockTable, Resolver
 from envbuilder.support import process
 from envbuilder.support.errors import Refused
@@ -61,6 +62,7 @@ class WheelSolve:
         self.own: Packages = {}
         self.notes: list[str] = []
         self.requirements = [f"deepspeed=={stack.deepspeed}", *specs.wheels]
+        self._torch_index = TorchIndex(resolver.sources, stack.torch_cuda)
         self._from_torch_index: list[str] = []
         self._needed_to_build: set[str] = set()
         self._pythons: Sequence[str] = ()  # that the stack could have in place of its own
@@ -149,11 +151,19 @@ class WheelSolve:
         )
 
     def _take_from_torch_index(self, name: str, version: str) -> None:
+        """If the index has no such build, the next solve chooses among the versions that it has."""
+        index, version = self._torch_index, version.partition("+")[0]
+        listed = sorted(index.versions(name), key=Version)
+        if name != "torch" and version not in listed:
+            if not listed:
+                raise Refused(
+                    f"PyTorch's index has no {name} for {index.build}.", hint="Try --torch-source pypi."
+                )
+            self.requirements.append(f"{name}>={listed[0]},<={listed[-1]},!={version}")
+            return
         self._from_torch_index.append(name)
-        self.resolver.variables |= self.resolver.sources.torch_pages(
-            self.stack.torch_cuda, self._from_torch_index
-        )
-        self.requirements.append(f"{name}=={version.partition('+')[0]}+{build_tag(self.stack.torch_cuda)}")
+        self.resolver.variables |= index.find_links(self._from_torch_index)
+        self.requirements.append(f"{name}=={version}+{index.build}")
 
     def _from_index(self, package: PythonPackage, extras: Extras) -> bool:
         """Whether one of the user's indexes served it. Its files may lie on any host, so ask."""

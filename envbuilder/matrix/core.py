@@ -191,14 +191,18 @@ class Matrix:
         return first, next((stack for stack in working if stack.torch_source == "pypi"), None)
 
     def select(
-        self, request: Request, host: Hardware, *, pytorch_index_reachable: Callable[[], bool] = lambda: True
+        self,
+        request: Request,
+        host: Hardware,
+        *,
+        pytorch_index_reachable: Callable[[Stack], bool] = lambda _: True,
     ) -> Stack:
         """The stack to make. The host's glibc plays no part, so that any machine can lock."""
         search = self._search(request, host)
         first, second = self._choices(search)
         if first is None:
             raise self._refuse(search, request).refusal()
-        return second if second and not pytorch_index_reachable() else first
+        return second if second and not pytorch_index_reachable(first) else first
 
     def check(self, request: Request, host: Hardware) -> Verdict:
         search = self._search(request, host)

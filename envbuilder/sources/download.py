@@ -73,7 +73,7 @@ def _fetch(url: str, path: Path, sources: Sources) -> str:
                     file.write(chunk)
             return digest.hexdigest()
         except _Interrupted:
-            cause = "the transfer was cut short, or stalled"
+            cause = "the transfer was cut short, or timed out"
         except requests.RequestException as error:  # already retried, where that makes sense
             cause = str(error)
             break

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
@@ -10,7 +9,6 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from envbuilder.inside import stall
-from envbuilder.matrix.versions import build_tag
 from envbuilder.sources.site_settings import ca_bundle, read_site
 from envbuilder.support.errors import BadInput
 from envbuilder.support.redact import remember
@@ -57,11 +55,6 @@ class Sources:
         urls["GITHUB_MIRROR"] = self.github
         return {f"ENVBUILDER_{name}": url for name, url in urls.items() if url}
 
-    def torch_pages(self, torch_cuda: str, names: Iterable[str]) -> dict[str, str]:
-        """Let uv read only these packages' pages of PyTorch's index, so that its old copies of others cannot win."""
-        pages = ",".join(f"{self.torch_index}/{build_tag(torch_cuda)}/{name}/" for name in names)
-        return {"UV_FIND_LINKS": pages} if pages else {}
-
     def get(self, url: str, *, retries: int = 3) -> requests.Response:
         """A streamed GET, with the site's proxy, CA bundle and log-in."""
         session = requests.Session()
@@ -83,18 +76,6 @@ class Sources:
             verify=self.environment.get("SSL_CERT_FILE", True),
             headers={"Accept-Encoding": "identity"},
         )
-
-    def pytorch_reachable(self) -> bool:
-        """False only when no connection can be made. A server that answers badly is an error later on."""
-        try:
-            self.get(f"{self.torch_index}/", retries=0).close()
-        except requests.exceptions.SSLError:
-            return True
-        except requests.ConnectionError as error:
-            return "Connection aborted" in str(error)  # connected, then cut
-        except requests.RequestException:
-            return True
-        return True
 
 
 def _address(name: str, fallback: str | None) -> str | None:

@@ -218,13 +218,13 @@ def select_row(
 ) -> Stack:
     matrix = options.flags.matrix()
 
-    def reachable() -> bool:
+    def reachable(stack: Stack) -> bool:
         """A row that has its folder here already is kept, so that a rerun does not depend on the network."""
         for assumed in (True, False) if by_folder else ():
-            row = matrix.select(request, host, pytorch_index_reachable=functools.partial(bool, assumed))
+            row = matrix.select(request, host, pytorch_index_reachable=lambda _: assumed)  # noqa: B023
             if Path(row.id, LOCK_NAME).exists():
                 return assumed
-        return pytorch_reachable(reporter)
+        return pytorch_reachable(reporter, stack)
 
     try:
         return matrix.select(request, host, pytorch_index_reachable=reachable)
@@ -247,11 +247,12 @@ def solver_for(options: MakeOptions, host: Hardware, logs: Path, reporter: Repor
 
 
 @functools.cache
-def pytorch_reachable(reporter: Reporter) -> bool:
+def pytorch_reachable(reporter: Reporter, stack: Stack) -> bool:
+    from envbuilder.sources import torch_index
     from envbuilder.sources.mirrors import find_sources
 
-    if not (found := find_sources().pytorch_reachable()):
-        reporter.say("note: PyTorch's index cannot be connected to, so torch comes from PyPI")
+    if not (found := torch_index.reachable(find_sources(), stack.torch_cuda)):
+        reporter.say("note: PyTorch's index or its files cannot be reached, so torch comes from PyPI")
     return found
 
 

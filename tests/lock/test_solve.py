@@ -39,7 +39,7 @@ def test_pins_give_the_checked_files_or_nothing(tiny, tiny_lock):
     tiny.server.add(packages.wheel("hjson", "3.1", files={"hjson.py": "swapped"}))
     assert "was checked with" in tiny.run("lock", "--torch", "2.4", code=1).stderr
     tiny.server.add(packages.wheel("hjson", "3.1"))
-    del tiny.server.records["cuda-version-12.4-0.tar.bz2"]
+    del tiny.server.records["cuda-version-12.4-0.tar.bz2"], tiny.server.files["cuda-version-12.4-0.tar.bz2"]
     assert "cuda-version-12.4-0.tar.bz2" in tiny.run("lock", "--torch", "2.4", code=3).stderr
 
 

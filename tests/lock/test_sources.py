@@ -1,12 +1,11 @@
 """A site's mirror, proxy, CA bundle and log-in are honoured. Nothing else is, and no credential is kept."""
 
-import subprocess
-
 import pytest
 
 from envbuilder.lock.file import read_lock
 from envbuilder.sources.mirrors import find_sources
 from envbuilder.support.errors import BadInput
+from tests.support.server import certificates
 from tests.support.tiny import stocked_server
 
 NO_MIRRORS = {"ENVBUILDER_PYPI_INDEX": None, "ENVBUILDER_CONDA_MIRROR": None}
@@ -42,15 +41,7 @@ def test_a_proxy_from_pips_settings_carries_everything(tiny):
 
 
 def test_a_sites_ca_bundle(tiny):
-    def openssl(name, *options):
-        new = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", f"/CN={name}"]
-        command = ["openssl", "req", "-x509", *new, "-keyout", f"{name}.key", "-out", f"{name}.pem", *options]
-        subprocess.run(command, cwd=tiny.root, check=True, capture_output=True)
-
-    openssl("ca", "-addext", "keyUsage=keyCertSign")
-    leaf = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
-    openssl("leaf", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf)
-    secure = stocked_server((tiny.root / "leaf.pem", tiny.root / "leaf.key"))
+    secure = stocked_server(certificates(tiny.root))
     tiny.use(secure.url)
     tiny.run(*MAKE, env={"REQUESTS_CA_BUNDLE": tiny.root / "ca.pem", **EITHER_SOURCE})
     assert any("deepspeed-0.15.4.tar.gz" in request for request in secure.requests)

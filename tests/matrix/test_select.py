@@ -12,7 +12,7 @@ def machine(capability, driver=None):
     return Hardware(gpus=(Gpu(name="GPU", capability=capability),), driver=driver)
 
 
-def never():
+def never(_):
     raise AssertionError("the index was probed needlessly")
 
 
@@ -53,7 +53,7 @@ def test_nothing_gives_the_newest_row_that_the_host_runs(matrix):
 def test_the_index_is_the_first_choice_only_while_it_can_be_reached(matrix):
     request = Request(torch="2.4", cuda="12.4")
     assert matrix.select(request, NOWHERE).id == FROM_INDEX
-    assert matrix.select(request, NOWHERE, pytorch_index_reachable=lambda: False).id == FROM_PYPI
+    assert matrix.select(request, NOWHERE, pytorch_index_reachable=lambda _: False).id == FROM_PYPI
     assert matrix.check(request, NOWHERE).fallback.id == FROM_PYPI
     assert matrix.select(Request(id=FROM_INDEX), NOWHERE, pytorch_index_reachable=never).id == FROM_INDEX
 

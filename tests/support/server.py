@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import ssl
+import subprocess
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,11 +21,28 @@ class Fault:
     hit: threading.Event = field(default_factory=threading.Event)
 
 
+def certificates(folder):
+    """Writes ca.pem, and returns a certificate for 127.0.0.1 that it signed, with its key."""
+
+    def openssl(name, *options):
+        new = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", f"/CN={name}"]
+        command = ["openssl", "req", "-x509", *new, "-keyout", f"{name}.key", "-out", f"{name}.pem", *options]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+    openssl("ca", "-addext", "keyUsage=keyCertSign")
+    leaf = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    openssl("leaf", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf)
+    return folder / "leaf.pem", folder / "leaf.key"
+
+
 class Server:
     def __init__(self, certificate=None):
         self.files = {}  # file name -> bytes
         self.projects = {}  # PyPI: name -> {file name: upload time}
         self.torch_pages = {}  # PyTorch's index: (build, name) -> [file name]
+        self.torch_page = "/whl/{build}/{name}"  # a mirror may be laid out otherwise
+        self.torch_files = ""  # the real index has its files on a second host
+        self.torch_hashes = True  # it gives none for some wheels
         self.records = {}  # conda: file name -> repodata record
         self.faults = []
         self.requests = []
@@ -65,8 +83,17 @@ class Server:
     def _sha256(self, filename):
         return hashlib.sha256(self.files[filename]).hexdigest()
 
+    def _torch_links(self, path):
+        root = self.torch_files + (f"/t/{self.token}" if self.token else "")
+        for (build, name), filenames in self.torch_pages.items():
+            for filename in filenames if path == self.torch_page.format(build=build, name=name) else ():
+                fragment = f"#sha256={self._sha256(filename)}" if self.torch_hashes else ""
+                yield f'<a href="{root}/whl/{build}/{quote(filename)}{fragment}">{filename}</a>'
+
     def answer(self, path):
         """The content type and body, or None."""
+        if links := list(self._torch_links(path.rstrip("/"))):
+            return "text/html", f"<html><body>{''.join(links)}</body></html>".encode()
         match path.strip("/").split("/"):
             case ["conda-forge", subdir, "repodata.json"]:
                 packages = self.records if subdir == "linux-64" else {}
@@ -86,15 +113,6 @@ class Server:
                 ]
                 page = {"meta": {"api-version": "1.1"}, "name": name, "files": files}
                 return "application/vnd.pypi.simple.v1+json", json.dumps(page).encode()
-            case ["whl"]:
-                return "text/html", b"<html></html>"
-            case ["whl", build, name] if (build, name) in self.torch_pages:
-                root = f"/t/{self.token}" if self.token else ""
-                links = [
-                    f'<a href="{root}/whl/{build}/{quote(filename)}#sha256={self._sha256(filename)}">{filename}</a>'
-                    for filename in self.torch_pages[build, name]
-                ]
-                return "text/html", f"<html><body>{''.join(links)}</body></html>".encode()
             case [*_, filename] if filename in self.files:
                 return "application/octet-stream", self.files[filename]
         return None
@@ -144,7 +162,7 @@ class _Handler(BaseHTTPRequestHandler):
             if fault:
                 fault.hit.set()
                 if fault.kind == "hang":
-                    owner.closing.wait(60)
+                    owner.closing.wait(600)
         return None
 
     do_HEAD = do_GET
