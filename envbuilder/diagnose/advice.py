@@ -3,10 +3,16 @@
 import shlex
 from collections.abc import Collection, Mapping
 
-from envbuilder.matrix import Hardware, Matrix, Request, load_matrix
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from envbuilder.diagnose.frames import in_group
+from envbuilder.diagnose.stated import spelled
+from envbuilder.matrix import Extras, Hardware, Matrix, Request, load_matrix
 from envbuilder.matrix.catalog import distance
 from envbuilder.matrix.rules import UNKNOWN
 from envbuilder.support.errors import BadInput
+from envbuilder.support.stack import Stack
 
 _FLAGS = ("torch", "cuda", "python", "deepspeed", "bitsandbytes")  # triton follows from torch
 _OWN_LIMITS = {"toolkit-nvcc"}  # rules about what envbuilder can make, not about what can work
@@ -33,11 +39,6 @@ def _releases(matrix: Matrix, field: str, version: str) -> list[str]:
     return [known for known in matrix.catalog.known[field] if f"{known}.".startswith(f"{version}.")]
 
 
-def _closest(matrix: Matrix, field: str, version: str) -> str:
-    same = _releases(matrix, field, version)
-    return same[0] if same else min(matrix.catalog.known[field], key=lambda known: distance(known, version))
-
-
 def _built_for(matrix: Matrix, cuda: str) -> str:
     """The newest torch whose default build is nearest to that CUDA."""
     builds = matrix.catalog.pypi_build
@@ -56,8 +57,56 @@ def _machine(matrix: Matrix, versions: Mapping[str, str]) -> Request:
     return Request()
 
 
-def make_command(versions: Mapping[str, str], change: Collection[str], extras: Collection[str]) -> str:
-    """Flags only for what the log shows, so that `make` fits the rest to the machine that it runs on."""
+def _wishes(
+    matrix: Matrix, kept: Mapping[str, str], limits: Mapping[str, Requirement]
+) -> dict[str, str] | None:
+    """The known version nearest to each that is kept, within its limits. None if a limit leaves none."""
+    wishes = {}
+    for field in _FLAGS:
+        within = limits[field].specifier if field in limits else SpecifierSet()
+        allowed = [known for known in matrix.catalog.known[field] if within.contains(known)]
+        if not allowed:
+            return None
+        if field in kept:
+            same = [known for known in _releases(matrix, field, kept[field]) if known in allowed]
+            wishes[field] = same[0] if same else min(allowed, key=lambda known: distance(known, kept[field]))
+        elif within:
+            wishes[field] = allowed[0]
+    return wishes
+
+
+def _stack(
+    matrix: Matrix, machine: Request, wishes: dict[str, str], limits: Mapping[str, Requirement]
+) -> Stack | None:
+    """As near to the wishes as works, and never outside a limit."""
+
+    def within_limits(stack: Stack) -> bool:
+        return all(
+            limits[field].specifier.contains(getattr(stack, field)) for field in _FLAGS if field in limits
+        )
+
+    verdict = matrix.check(machine.model_copy(update=wishes), Hardware())
+    if not verdict.ok and "torch" not in wishes and "cuda" in wishes:  # torch's build dates it
+        wishes["torch"] = _built_for(matrix, wishes["cuda"])
+        verdict = matrix.check(machine.model_copy(update=wishes), Hardware())
+    stack = verdict.stack if verdict.ok else verdict.nearest
+    if not stack or within_limits(stack):
+        return stack
+    ranges = {field: str(limits[field].specifier) or None for field in _FLAGS if field in limits}
+    verdict = matrix.check(machine.model_copy(update=ranges), Hardware())
+    return verdict.stack if verdict.ok and within_limits(verdict.stack) else None
+
+
+def make_command(
+    versions: Mapping[str, str],
+    change: Collection[str],
+    extras: Collection[str],
+    limits: Mapping[str, Requirement],
+) -> str | None:
+    """Flags only for what the log shows, so that `make` fits the rest to the machine that it runs on.
+
+    None where no stack is within the limits, and where the command would have nothing to say.
+    """
     matrix = load_matrix()
     machine = _machine(matrix, versions)
     kept = {field: version for field, version in versions.items() if field not in change}
@@ -65,20 +114,27 @@ def make_command(versions: Mapping[str, str], change: Collection[str], extras: C
         kept["torch"] = versions["torch"]
     if "torch_cuda" in versions and ("torch" not in change or machine.gpus):
         kept["cuda"] = versions["torch_cuda"]
-    asked = {field: _closest(matrix, field, kept[field]) for field in _FLAGS if field in kept}
-
-    verdict = matrix.check(machine.model_copy(update=asked), Hardware())
-    if not verdict.ok and "torch" not in asked and "cuda" in asked:  # torch's build dates it
-        asked["torch"] = _built_for(matrix, asked["cuda"])
-        verdict = matrix.check(machine.model_copy(update=asked), Hardware())
-    stack = verdict.stack if verdict.ok else verdict.nearest
-    named = [field for field in _FLAGS if field in asked or (field == "torch" and "cuda" in asked)]
-    flags = {field: getattr(stack, field) for field in named} if stack else {}
+    if any(
+        in_group(name, "for_one_torch") and name in extras for name in limits
+    ):  # its release picks the torch
+        kept = {field: version for field, version in kept.items() if field == "python"}
+    limited = {name: spelled(one) for name, one in limits.items() if one.specifier or one.extras}
+    wanted = {
+        name: limited.get(name, name) for name in extras if name in limited or not in_group(name, "stack")
+    }
+    packages = tuple(wanted[name] for name in sorted(wanted) if name not in _FLAGS)
+    machine = machine.model_copy(
+        update={"extras": Extras(wheels=tuple(one for one in packages if one in limited.values()))}
+    )
+    wishes = _wishes(matrix, kept, limits)
+    if wishes is None or "triton" in wanted or not (stack := _stack(matrix, machine, wishes, limits)):
+        return None
+    named = [field for field in _FLAGS if field in wishes or (field == "torch" and "cuda" in wishes)]
+    flags = {field: getattr(stack, field) for field in named}
     # A site may have set the torch source to PyPI, and the command must be accepted there too.
     if not matrix.check(machine.model_copy(update={**flags, "torch_source": "pypi"}), Hardware()).ok:
         flags["torch-source"] = "pytorch"
     flags |= {"gpu": ",".join(machine.gpus), "driver": machine.driver or ""}
     words = [word for flag, value in flags.items() if value for word in (f"--{flag}", value)]
-    return shlex.join(
-        ["envbuilder", "make", *words, *(word for name in sorted(extras) for word in ("--with", name))]
-    )
+    words += [word for package in packages for word in ("--with", package)]
+    return shlex.join(["envbuilder", "make", *words]) if words else None

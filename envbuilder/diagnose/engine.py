@@ -1,14 +1,15 @@
 """From a log's text to its Diagnosis."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from envbuilder.diagnose import findings, frames, lines, versions
+from envbuilder.diagnose import clashes, findings, frames, lines, stated, versions
 from envbuilder.diagnose.entries import LogEntry, parse
 from envbuilder.diagnose.findings import Finding, Reading, Standing
 from envbuilder.diagnose.model import Diagnosis
-from envbuilder.diagnose.signatures import DATA, Hit, signatures
+from envbuilder.diagnose.signatures import DATA, Hit, Signature, signatures
 from envbuilder.support.files import read_toml
 from envbuilder.support.progress import printable
 
@@ -20,6 +21,8 @@ _TRAINING = {
 }
 _NO_STAGE = {"suspects": "The usual cause is a native library built for another torch, CUDA or CPU."}
 _WAITING = {"no-error", "stopped", "time-limit", "collective-timeout"}  # how a hang ends
+_MAKE = " This makes a checked environment, near the versions that the log shows"
+_OR = "\nOr make a checked environment, near the versions that the log shows"
 _NOT_THE_ENVIRONMENT = "A new environment will not help."
 
 
@@ -115,6 +118,25 @@ def _evidence(reading: Reading, chosen: list[Finding]) -> list[str]:
     return [line for finding in (*chosen[:1], *more, *chosen[1:]) for line in _quote(finding)]
 
 
+def _may_be_a_clash(signature: Signature) -> bool:
+    return (
+        signature.topic in ("frames", "packages") and signature.kind != "own-module" and not signature.rebuild
+    )
+
+
+def _advice(signature: Signature, entry: LogEntry | None, values: Mapping[str, str]) -> str:
+    """A kind that covers many messages knows less than the message does."""
+    general = signature.topic in ("frames", "settings") or (signature.broad and signature.topic == "packages")
+    if general and entry and entry.error and (remedy := stated.remedy(entry.text)):
+        known = (
+            f" {signature.fix.format_map(values)}"
+            if signature.topic == "settings" and not signature.broad
+            else ""
+        )
+        return f'The message says what to do: "{remedy}"{known}'
+    return signature.fix.format_map(values)
+
+
 def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
     found = list(lines.split(text))
     entries = parse(found)
@@ -125,40 +147,56 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
     if hit.signature.kind in _WAITING and "hang" in stage:
         hit = Hit(signatures()[stage["hang"]], 0, 0, {})
         quotes = [marker, *quotes]
-    signature = hit.signature
     plain = "\n".join(line.text for line in found)
+    entry = chosen[-1].entry if chosen else None
+    clash = (
+        clashes.explain(entry, plain) if entry and entry.error and _may_be_a_clash(hit.signature) else None
+    )
+    signature = hit.signature
+    if clash and (signature.topic == "frames" or signature.broad or clash.kind == "mixed-releases"):
+        signature = signatures()[clash.kind]
 
     values = defaultdict(str, hit.values, python=versions.interpreter(plain) or '"$(command -v python)"')
     values["suspects"] = stage["suspects"]
+    values["caller"] = next(
+        (name for name in frames.packages_used([entry] if entry else [])[::-1] if name != "torch"), ""
+    )
     if "{stage}" in signature.cause and "name" in stage:
         values["stage"] = f" {stage['name']}" if chosen else f", and ends {stage['name']}"
         quotes += [marker] if marker and chosen else []
+    evidence = "\n".join(list(dict.fromkeys(quotes))[:3])
 
     shown = versions.shown(plain)
-    fix, command = signature.fix.format_map(values), None
+    fix = clash.advice if clash else _advice(signature, entry, values)
+    pip = command = None
     problems: tuple[str, ...] = ()
-    remake = suggest and signature.blame == "environment"
-    if remake or shown.keys() - {"python"}:
+    if shown.keys() - {"python"}:
         from envbuilder.diagnose import advice  # loads the matrix, which most answers do not need
 
         problems = advice.problems(shown)
-        if remake:
-            missing = frames.distribution(values["module"])
-            extras = {*signature.add, *frames.packages_used(entries), *([missing] if missing else [])}
-            command = advice.make_command(shown, signature.change, extras)
-            fix += f" This makes a checked environment, near the versions that the log shows: {command}"
-    if signature.blame == "code":
+    if entry and signature.blame == "environment":
+        from envbuilder.diagnose.cure import Fault, cure
+
+        cured = cure(
+            Fault(signature, entry, values, evidence, clash.pins if clash else ()), entries, plain, shown
+        )
+        fix = cured.note or (signature.fix if cured.pip and "pip install" in fix else fix)
+        if suggest:
+            pip, command = cured.pip, cured.make
+            fix += f" In the environment that you have: {pip}" if pip else ""
+            fix += f"{_OR if pip else _MAKE}: {command}" if command else ""
+    if entry and signature.blame == "code" and frames.only_the_program(entry):
         fix += f" {_NOT_THE_ENVIRONMENT}"
 
-    entry = chosen[-1].entry if chosen else None
     own = [frame for frame in entry.frames if frame.package is None] if entry else []
     where = own[-1] if own and signature.blame == "code" else entry and frames.raiser(entry)
     return Diagnosis(
         blame=signature.blame,
         kind=signature.kind,
-        cause=printable(signature.cause.format_map(values)),
-        evidence=printable("\n".join(list(dict.fromkeys(quotes))[:3])),
+        cause=printable(clash.cause if clash else signature.cause.format_map(values)),
+        evidence=printable(evidence),
         fix=printable(fix),
+        pip=pip,
         command=command,
         where=printable(str(where)) if where else None,
         ranks=_ranks(entries, entry) if entry else (),

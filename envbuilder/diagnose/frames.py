@@ -6,6 +6,8 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.signatures import DATA, Hit, signatures
 from envbuilder.support.files import read_toml
@@ -30,6 +32,16 @@ _CHANGING = re.compile(
 )
 # These packages import their parts on first use, and report a failure without its frames.
 _LAZY_IMPORT = re.compile(r"RuntimeError: Failed to import (transformers|diffusers|trl)\.\S+ because of")
+_RELAY = re.compile(
+    r"_?(?:wrap|inner|decorat|new_f)\w*|\w*_wrapper|_call_impl|_get_module|__getattr__|__call__|_fn|_run_ddp_forward"
+)
+_CONTAINER = re.compile(
+    r"/(?:(?:feature_extraction|tokenization)_utils(?:_base)?|generic|dataset_dict|formatting|frame)\.py$"
+)
+_BUILDING = re.compile(
+    r"(?:Failed building wheel for |Failed to build `?|/pip-install-\w+/)([A-Za-z][A-Za-z-]*)"
+)
+_CHANGE_WITH_RELEASES = ("AttributeError", "TypeError", "UnpicklingError", *IMPORT_ERRORS)
 _NO_PROGRAM = re.compile(r"No such file or directory: '([\w.+-]+)'")
 _CHECKING = re.compile(
     r"config|_args\.py|argument|pars|valid|sanity|_check|__post_init__|launch|plugin|dataclasses"
@@ -87,19 +99,61 @@ def _modules() -> dict[str, Any]:
 
 
 def _is_package(module: str) -> bool:
-    return any(module.partition(".")[0] in names for group, names in _modules().items() if group != "own")
+    top = module.partition(".")[0]
+    return distribution(top) is not None or top in _modules()["elsewhere"]
 
 
 def distribution(module: str) -> str | None:
-    """What `--with` must name to provide a module, where that is known and needed."""
-    renamed: dict[str, str] = _modules()["renamed"]
-    return module if module in _modules()["plain"] else renamed.get(module)
+    """The name under which pip installs a well-known module."""
+    known = any(module in _modules()[group] for group in ("stack", "compiled", "for_one_torch", "plain"))
+    renamed: str | None = _modules()["renamed"].get(module)
+    return renamed or (canonicalize_name(module) if known else None)
 
 
-def packages_used(entries: list[LogEntry]) -> set[str]:
-    """The distributions, beyond the stack, that tracebacks pass through."""
-    packages = {frame.package for entry in entries for frame in entry.frames}
-    return {name for package in packages if package and (name := distribution(package))}
+def in_group(name: str, group: str) -> bool:
+    return name in map(distribution, _modules()[group])
+
+
+def packages_used(entries: list[LogEntry]) -> list[str]:
+    """The well-known distributions that tracebacks pass through."""
+    modules = (frame.package or "" for entry in entries for frame in entry.frames)
+    return list(dict.fromkeys(filter(None, map(distribution, modules))))
+
+
+def packages_named(text: str) -> list[str]:
+    """Those that a message names, itself or by a file or module of theirs. An everyday word does not count."""
+    words = (word.removeprefix("lib") if "torch" in word else word for word in re.findall(r"\w[\w-]*", text))
+    modules = (word.replace("-", "_") for word in words if word not in _modules()["everyday"])
+    return list(dict.fromkeys(filter(None, map(distribution, modules))))
+
+
+def being_built(log: str) -> list[str]:
+    """The well-known package whose build by pip or uv failed."""
+    collected = re.findall(r"Collecting ([\w-]+)", log) if "subprocess-exited-with-error" in log else []
+    return packages_named(" ".join(_BUILDING.findall(log)[-1:] or collected[-1:]))
+
+
+def callers(entry: LogEntry) -> list[Frame]:
+    """The frames that do something of their own: not the standard library's, a decorator's or a lazy import's."""
+    return [
+        f
+        for f in entry.frames
+        if f.package is None or (f.package != "python" and not _RELAY.fullmatch(f.function))
+    ]
+
+
+def last_source(entry: LogEntry) -> str:
+    return "".join(frame.source for frame in callers(entry)[-1:])
+
+
+def lazy_importer(entry: LogEntry) -> str | None:
+    return found[1] if (found := _LAZY_IMPORT.match(entry.text)) else None
+
+
+def only_the_program(entry: LogEntry) -> bool:
+    """Whether no other release of a package could have changed the outcome."""
+    below = {frame.package for frame in library_frames(entry)}
+    return bool(entry.frames) and below <= {"torch", "python"} and entry.error not in _CHANGE_WITH_RELEASES
 
 
 def library_frames(entry: LogEntry) -> list[Frame]:
@@ -109,9 +163,24 @@ def library_frames(entry: LogEntry) -> list[Frame]:
 
 
 def raiser(entry: LogEntry) -> Frame | None:
-    """The last frame that is not the standard library's, or a module's hook for a missing attribute."""
-    chosen = (f for f in reversed(entry.frames) if f.package != "python" and f.function != "__getattr__")
-    return next(chosen, entry.frames[-1] if entry.frames else None)
+    """The last frame that is not the standard library's, or a library's container or wrapper."""
+
+    def passes_on(frame: Frame) -> bool:
+        missed = (
+            entry.error in ("KeyError", "IndexError")
+            and frame.function == "__getitem__"
+            and _CONTAINER.search(frame.path)
+        )
+        wrapped = entry.error == "TypeError" and _RELAY.fullmatch(frame.function)
+        return (
+            frame.package == "python"
+            or frame.function == "__getattr__"
+            or bool(frame.package and (missed or wrapped))
+        )
+
+    return next(
+        (f for f in reversed(entry.frames) if not passes_on(f)), entry.frames[-1] if entry.frames else None
+    )
 
 
 def _while_importing(entry: LogEntry) -> str | None:

@@ -102,6 +102,8 @@ def _plain(text: str) -> list[str]:
     if "&quot;" in text:
         text = html.unescape(text)
     text = _ESCAPES.sub("", text).replace("\r\n", "\n").replace("\t", " ").replace("\xa0", " ")
+    if "](https://localhost" in text:  # Colab's links to a frame's file
+        text = re.sub(r"\[([^\]\n]{1,500})\]\(https://localhost[^)]{0,40}\)", r"\1", text)
     text = _GLUED.sub(r" \g<0>", text)
     lines = _without_numbers([line.strip() for line in _WRAPPED_IN_BOX.sub("", text).split("\n")])
     return [line.strip() for line in _break_at_numbers("\n".join(lines)).replace("\r", "\n").split("\n")]

@@ -1,5 +1,6 @@
 """What a log means, as a record and as people read it."""
 
+import re
 import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -18,6 +19,7 @@ class Diagnosis:
     cause: str
     evidence: str  # up to three lines of the log, the decisive one first; empty if it shows no error
     fix: str  # ends with `command` where there is one
+    pip: str | None = None  # the `pip install ...` that mends the environment as it is
     command: str | None = None  # the `envbuilder make ...` that replaces a faulty environment
     where: str | None = None  # the frame that raised: "train.py, line 12, in main"
     ranks: tuple[int, ...] = ()  # the ranks that printed this same error
@@ -43,8 +45,10 @@ def _wrapped(*paragraphs: str) -> list[str]:
 
 def report(diagnosis: Diagnosis) -> str:
     """The fix comes last, and a command in it gets a line of its own, to be copied."""
-    advice, colon, command = diagnosis.fix.partition(": envbuilder ")
-    fix = [*_wrapped(f"{advice}:"), f"  envbuilder {command}"] if colon else _wrapped(advice)
+    fix = []
+    for paragraph in diagnosis.fix.splitlines():
+        advice, *command = re.split(r"(?<=[a-z]:) (?=envbuilder |pip install )", paragraph, maxsplit=1)
+        fix += [*_wrapped(advice), *(f"  {line}" for line in command)]
     ranks = [str(rank) for rank in diagnosis.ranks]
     if len(ranks) > _MOST_RANKS:
         ranks[_MOST_RANKS:] = [f"and {len(ranks) - _MOST_RANKS} more"]

@@ -2,8 +2,8 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -57,6 +57,11 @@ class Signature:
     alone: bool = False
     change: Sequence[str] = ()
     add: Sequence[str] = ()
+    pins: Mapping[str, str] = field(default_factory=dict)
+    pip_option: str = "--upgrade"
+    obey: bool = False
+    rebuild: bool = False
+    remake: bool = True
 
     def among(self, names: Sequence[str]) -> bool:
         return self.kind in names or self.topic in names
@@ -113,7 +118,7 @@ def _phrases() -> list[tuple[Signature, str, list[bytes]]]:
     ]
 
 
-def _places(haystack: bytes, needle: bytes) -> Iterator[int]:
+def places(haystack: bytes, needle: bytes) -> Iterator[int]:
     low, high = -1, len(haystack)
     for _ in range(_TRIES):
         if (low := haystack.find(needle, low + 1)) < 0:
@@ -134,7 +139,7 @@ def search(texts: Sequence[str]) -> list[list[Hit]]:
     for signature, phrase, literals in _phrases():
         if literals[0] not in lower:
             continue
-        for place in _places(lower, literals[0]):
+        for place in places(lower, literals[0]):
             index = bisect_right(starts, place) - 1
             first, end = starts[index], starts[index + 1]
             low, high = max(first, place - _REACH), min(end, place + _REACH)

@@ -17,6 +17,7 @@ _SOURCES: dict[str, list[tuple[str, str]]] = {
             "torch version",
             rf"{_NAME}(?<!Install )(?<!requires a )(?:py)?torch version ?(?:\.{{3,99}} |: |=){_V}",
         ),
+        ("but you have torch", rf"but you have torch {_V}"),
         ("(you have ", rf"PyTorch \S+ with CUDA \S+ \(you have {_V}"),
         ("torch", rf"{_NAME}(?<!requires )(?<!require )(?<!install )(?:py)?torch(?:: |==|=| {{2,99}}|-){_V}"),
         ("+cu", rf"(?<!for: )(?<!for:    )\btorch {_V}\+cu"),
@@ -100,6 +101,13 @@ def shown(text: str) -> dict[str, str]:
     """Keyed as the matrix's rules name them. `gpu` is a compute capability."""
     lower = folded(text)
     return {fact: version for fact, sources in _SOURCES.items() if (version := _first(text, lower, sources))}
+
+
+def installed(text: str, library: str) -> str | None:
+    """A library's version, as `pip list` or a report of the environment shows it. `NAME==` may be only a wish."""
+    name = library.replace("_", "[-_]")
+    expression = rf"{_NAME}{name}`?(?: version: |: | {{2,99}})(\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}})(?![.\d]*dev)"
+    return _first(text, folded(text), [(library.partition("_")[0], expression)])
 
 
 def interpreter(text: str) -> str | None:

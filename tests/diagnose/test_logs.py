@@ -130,7 +130,7 @@ def test_labelled_log(label, accepted):
     diagnosis = explain(log)
     assert diagnosis.blame in (label["blame"], label["blame_alt"])
     assert label["evidence"] in diagnosis.evidence
-    if diagnosis.blame == "environment":
+    if diagnosis.command:
         accepted(diagnosis.command)
     for paste in ("flattened", "numbered", "numbered and flattened"):
         assert answer(explain(PASTES[paste](log))) == answer(diagnosis), paste

@@ -159,7 +159,7 @@ def test_verdict(name, flatten):
     diagnosis = explain(log.replace("\n", " ") if flatten else log)
     assert f"{diagnosis.blame} {diagnosis.kind}" == verdict
     assert evidence in diagnosis.evidence
-    assert (diagnosis.command is not None) == (diagnosis.blame == "environment")
+    assert diagnosis.blame == "environment" or not (diagnosis.command or diagnosis.pip)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ NO_WEIGHTS = raised("OSError: Error no file named model.safetensors found in dir
         (LAZY + "cannot import name 'Dataset' from 'datasets' (/job/datasets.py)", "own-module"),
         # These resemble a fault of the program.
         (raised("AttributeError: module 'someplot' has no attribute 'draw'"), "unknown-import"),
-        (raised("TypeError: SFTTrainer.__init__() got an unexpected keyword argument 'packing'"), "unknown-argument"),
+        (raised("TypeError: SFTTrainer.__init__() got an unexpected keyword argument 'pakcing'"), "unknown-argument"),
         (f"Traceback (most recent call last):\n{GENERATED}KeyError: 'a1'", "unrecognised-error"),
         (raised(f"{GENERATED}KeyError: 'a1'", "triton/runtime/jit.py run return launch(grid)"), "library-error"),
         ('Traceback (most recent call last):\n  File "<string>", line 1, in <module>\nKeyError: 1', "program-error"),

@@ -104,7 +104,7 @@ def test_versions_go_through_the_rules_without_taking_the_blame():
     ],
 )
 def test_the_command_stays_near(shown, change, kept, accepted):
-    stack = accepted(advice.make_command(shown, change, ()))
+    stack = accepted(advice.make_command(shown, change, (), {}))
     assert {field: getattr(stack, field) for field in kept} == kept
 
 
@@ -125,5 +125,5 @@ def test_the_command_stays_near(shown, change, kept, accepted):
     change=st.sets(st.sampled_from(["torch", "cuda", "deepspeed"])),
 )
 def test_check_accepts_every_command(shown, change, accepted):
-    accepted(advice.make_command(shown, change, ["transformers"]))
+    accepted(advice.make_command(shown, change, ["transformers"], {}))
     assert not any("{" in problem for problem in advice.problems(shown))

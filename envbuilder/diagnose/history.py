@@ -1,0 +1,133 @@
+"""Which releases of a library have a name. scripts/name_history.py writes the data from their wheels.
+
+Each library has one file of lines. The first lists the releases that were read, as VERSION@MONTH. Each other line is
+a key and the runs of releases that have it, as FIRST-END indices. A key that lasts as long as its owner is left out.
+
+    transformers.trainer.NAME    a module, or a name in one
+    :Trainer.train(resume        a class or function, a member, or an argument
+    :*.forward(cache_position    the same, in any class
+    >torch._six                  a name of another library that this one uses
+"""
+
+import lzma
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+FOLDER = Path(__file__).with_name("releases")
+_MONTHS_AHEAD = (
+    6  # how far past a name's arrival an upgrade may go, so that the rest of the environment still fits
+)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The releases that have a name."""
+
+    library: str
+    key: str
+    runs: tuple[tuple[int, int], ...]
+
+    @property
+    def _releases(self) -> list[tuple[str, int]]:
+        return _load(self.library)[0]
+
+    @property
+    def _run(self) -> tuple[int, int]:
+        """The longest: a name that came back years later is seldom the one that a program means."""
+        return max(self.runs, key=lambda run: run[1] - run[0])
+
+    def _version(self, index: int) -> str:
+        return self._releases[index][0]
+
+    def _below(self, index: int) -> str:
+        """The releases before this one. Those between two that were read are not known to be good."""
+        last, after = self._version(index - 1), self._version(index)
+        return f"<={last}" if last.split(".")[:2] == after.split(".")[:2] else f"<{after}"
+
+    @property
+    def first(self) -> str:
+        return self._version(self._run[0])
+
+    def includes(self, version: str | None) -> bool:
+        """Whether a release surely has it."""
+        ranges = (f">={self._version(start)},<={self._version(end - 1)}" for start, end in self.runs)
+        return version is not None and any(SpecifierSet(within).contains(version) for within in ranges)
+
+    @property
+    def since(self) -> str | None:
+        """The release that brought it, unless its module or class came with it."""
+        owner = find(self.library, self.key.rpartition("(" if "(" in self.key else ".")[0])
+        return self.first if self._run[0] > (owner.runs[0][0] if owner else 0) else None
+
+    @property
+    def gone(self) -> str | None:
+        end = self._run[1]
+        return self._version(end) if end < len(self._releases) else None
+
+    def having(self) -> str:
+        """A requirement for the nearest releases that have it."""
+        start, end = self._run
+        if not self.gone:
+            major, month = self._version(start).partition(".")[0], self._releases[start][1]
+            for index in range(start + 1, end):
+                version, date = self._releases[index]
+                late = date > month + _MONTHS_AHEAD and "=" not in self._below(index)
+                if late or version.partition(".")[0] != major:
+                    end = index
+                    break
+        bounds = [f">={self._version(start)}"] if self.since or not self.gone else []
+        return self.library + ",".join(bounds + ([self._below(end)] if end < len(self._releases) else []))
+
+    def before(self) -> str | None:
+        """A requirement for the releases before it came."""
+        return self.library + self._below(self.runs[0][0]) if self.runs[0][0] else None
+
+    def after(self) -> str | None:
+        """A requirement for the first releases after it went."""
+        rest = (self.runs[-1][1], len(self._releases))
+        return Span(self.library, "", (rest,)).having() if rest[0] < rest[1] else None
+
+
+@cache
+def libraries() -> tuple[str, ...]:
+    """The smallest first."""
+    return tuple(path.stem for path in sorted(FOLDER.glob("*.xz"), key=lambda path: path.stat().st_size))
+
+
+@cache
+def _load(library: str) -> tuple[list[tuple[str, int]], str]:
+    text = lzma.decompress((FOLDER / f"{library}.xz").read_bytes()).decode()
+    listed = re.findall(r"(\S+)@(\d+)-(\d+)", text[: text.index("\n")])
+    return [(version, 12 * int(year) + int(month)) for version, year, month in listed], text
+
+
+def matching(library: str, pattern: str) -> list[Span]:
+    """The spans of every key that is this regular expression."""
+    lines = re.findall(rf"\n({pattern}) (.*)", _load(library)[1]) if library in libraries() else []
+    return [
+        Span(library, key, tuple((int(a), int(b)) for a, b in re.findall(r"(\d+)-(\d+)", runs)))
+        for key, runs in lines
+    ]
+
+
+def find(library: str, key: str) -> Span | None:
+    return next(iter(matching(library, re.escape(key))), None)
+
+
+def capped(requirement: Requirement) -> Requirement:
+    """A floor alone would let pip take today's release, which seldom fits an older environment."""
+    library = requirement.name.replace("-", "_")
+    if library not in libraries() or {clause.operator for clause in requirement.specifier} != {">="}:
+        return requirement
+    releases = [version for version, _ in _load(library)[0]]
+    if not (allowed := list(requirement.specifier.filter(releases))):
+        return requirement
+    nearest = Requirement(Span(library, "", ((releases.index(allowed[0]), len(releases)),)).having())
+    return Requirement(
+        ",".join([str(requirement), *(str(c) for c in nearest.specifier if c.operator != ">=")])
+    )

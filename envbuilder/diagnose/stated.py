@@ -1,0 +1,130 @@
+"""What a log says itself: the versions that it demands, and the remedy in an error's own message."""
+
+import re
+from collections.abc import Iterable
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from envbuilder.diagnose import frames
+from envbuilder.diagnose.signatures import folded, places
+
+_NAME = r"[A-Za-z][\w.-]{0,60}(?:\[[\w,-]{1,60}\])?"
+_VERSION = r"v?\d{1,4}(?:\.\d{1,4}){0,3}(?:\.\*|\.?(?:post|rc|dev|a|b)\d{1,4})?"
+_CLAUSE = rf"(?:[<>=!~]=|[<>]) ?{_VERSION}"
+_RANGE = rf"{_CLAUSE}(?:(?:, ?| and ){_CLAUSE}){{0,5}}"
+_LIMITED = rf"(?P<name>{_NAME})`? ?\(?(?P<range>{_RANGE})"
+# For each word, what demands a version wherever in a log it stands.
+_DEMANDS = {
+    "is required for a normal": rf"(?<![\w.-]){_LIMITED} is required for a normal",
+    "but you have": rf"(?:requires|has requirement) {_LIMITED}(?:\+\w+)?(?:;[^,]{{0,200}})?, but you have",
+    "depends on": rf"depends\son\s{_LIMITED}",
+}
+_ASKS = re.compile(
+    rf"(?i)(?:requires?|required:?|install|upgrade|needs?|use|to|have|with|and)\W{{1,3}}{_LIMITED}"
+)
+_AT_LEAST = (
+    rf"upgrade (?P<name>{_NAME}) to (?:at least |version |>= ?)*(?P<version>{_VERSION})",
+    rf"incompatible version of (?P<name>{_NAME}?)\. .{{0,80}}?only versions? (?:above|>=?) ?(?P<version>{_VERSION})",
+    rf"(?P<name>{_NAME})`? (?:version )?(?P<version>\d+\.\d+[.\d]*) or (?:higher|later|newer|above)",
+    rf"(?P<name>{_NAME})`? (?:version )?(?:must be|should be|to be|of) (?:at least |>= ?)(?P<version>{_VERSION})",
+)
+_INSTALL = re.compile(
+    rf"pip3? install ((?:(?:-U|--upgrade|-i \S+) )*(?:['\"]?{_NAME}(?:{_RANGE})?['\"]?)(?![\w+:/])(?: -U| --upgrade)?)"
+)
+_SENTENCE = re.compile(r"(?<=[.!?]) (?=[A-Z])")
+_REMEDY = re.compile(
+    r"(?i)^(?:please|try|consider|set|use|pass|either|to (?:fix|avoid|use)|make sure|ensure|did you mean)\b"
+    r"|\byou (?:should|must|can|need to|have to)\b|\bplease\b|\b(?:valid|supported|allowed|available) [\w ]{1,40} are\b"
+)
+_NO_REMEDY = re.compile(
+    r"(?i)issue|report|CUDA_LAUNCH_BLOCKING|TORCH_USE_CUDA_DSA|TORCH_LOGS|https?:|traceback"
+)
+_ALIASES = {"pytorch": "torch"}
+_MOST = 40
+
+
+def _requirement(name: str, within: str = "") -> Requirement | None:
+    try:
+        found = Requirement(
+            name.rstrip(".") + within.replace(" and ", ",").replace("v", "", within.count("=v"))
+        )
+    except InvalidRequirement:
+        return None
+    found.name = _ALIASES.get(found.name.lower(), canonicalize_name(found.name))
+    return None if found.name == "python" else found
+
+
+def _possible(within: SpecifierSet) -> bool:
+    """Whether any version is within it: one of the bounds, or one just beside a bound."""
+    bounds = [clause.version.removesuffix(".*") for clause in within]
+    tried = ["0", *bounds, *(f"{bound}.0.0.1" for bound in bounds if bound.replace(".", "").isdigit())]
+    return any(within.contains(version, prereleases=True) for version in tried)
+
+
+def merged(requirements: Iterable[Requirement | None]) -> dict[str, Requirement]:
+    """One for each package, with every limit on it. The limits may leave no version."""
+    found: dict[str, Requirement] = {}
+    for one in filter(None, requirements):
+        both = found.setdefault(canonicalize_name(one.name), Requirement(str(one)))
+        both.specifier &= one.specifier
+        both.extras |= one.extras
+    return found
+
+
+def spelled(requirement: Requirement) -> str:
+    """As people write it: an exact version alone, or the floor and then the ceiling."""
+    clauses = sorted(set(map(str, requirement.specifier)), reverse=True)
+    exact = [clause for clause in clauses if clause.startswith("==") and "*" not in clause]
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    return requirement.name + extras + ",".join(exact[:1] or clauses)
+
+
+def contradictory(requirements: dict[str, Requirement]) -> list[str]:
+    return [name for name, one in requirements.items() if not _possible(one.specifier)]
+
+
+def demands(log: str) -> dict[str, Requirement]:
+    """From failed version checks, and from pip's and uv's reports of a conflict."""
+    lower, found = folded(log), {}
+    for word, expression in _DEMANDS.items():
+        for place in places(lower, word.encode()):
+            near = " ".join(log[max(place - 300, 0) : place + 200].split())
+            for one in re.finditer(expression, near):
+                if (one.start() and one.end() < len(near)) or len(log) < place + 200 or place < 300:
+                    found[one["name"], one["range"]] = None
+    return merged(_requirement(*pair) for pair in list(found)[:_MOST])
+
+
+def asked(message: str) -> dict[str, Requirement]:
+    """What an error tells its reader to install. A name with no `pip install` before it must be a known package's."""
+    message = message[:5000]
+    named = [_requirement(one["name"], one["range"]) for one in _ASKS.finditer(message)]
+    for expression in _AT_LEAST:
+        named += [
+            _requirement(one["name"], f">={one['version']}") for one in re.finditer(expression, message)
+        ]
+    named = [one for one in named if one and frames.distribution(one.name.replace("-", "_"))]
+    for line in _INSTALL.findall(message):
+        word = next(word for word in line.replace(", ", ",").split() if word[0] != "-" and "://" not in word)
+        named.append(_requirement(word.strip("'\"")))
+    return merged(named)
+
+
+def remedy(message: str) -> str | None:
+    """The sentences in which an error says what to do, unless that is to debug or to report it."""
+    sentences = _SENTENCE.split(message.partition(": ")[2][:2000])
+    kept = [one for one in sentences if _REMEDY.search(one) and not _NO_REMEDY.search(one) and len(one) < 300]
+    return " ".join(kept[:2]) or None
+
+
+def askers(log: str) -> list[str]:
+    """The packages that make the demands in a report of a conflict."""
+    lower = folded(log)
+    near = (
+        log[max(place - 100, 0) : place]
+        for word in (b" requires ", b" depends on ")
+        for place in places(lower, word)
+    )
+    return [found[1] for text in near if (found := re.search(rf"({_NAME})(?: |==){_VERSION}$", text))]

@@ -1,0 +1,198 @@
+"""Write envbuilder/diagnose/releases/ from the libraries' released wheels: python scripts/name_history.py INDEX_URL
+
+INDEX_URL is a simple index that gives JSON with upload times and serves byte ranges. Of a wheel, only the Python files
+that differ from the release before are read. envbuilder/diagnose/history.py describes the format.
+"""
+
+import io
+import lzma
+import re
+import sys
+import tarfile
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import groupby
+from typing import Any
+from urllib.parse import urljoin
+
+import requests
+from packaging.version import Version
+from python_names import Class, Module, members, read_module, visible
+
+from envbuilder.diagnose.history import FOLDER
+
+SINCE = defaultdict(lambda: "2022-06", huggingface_hub="2022-09-28")  # whose older releases list no names
+# While a library has this function, its decorators accept the old argument wherever the new one is taken.
+RENAMED = {"smoothly_deprecate_use_auth_token": ("(use_auth_token", "(token")}
+# Each library's folders whose classes programs use or patch, besides those within two levels of its top.
+LIBRARIES = {
+    "accelerate": "",
+    "bitsandbytes": "",
+    "datasets": "",
+    "deepspeed": "runtime/zero",
+    "diffusers": "models/unets",
+    "huggingface_hub": "",
+    "peft": "tuners/lora",
+    "torch": "utils/data|nn/modules|nn/parallel|distributed/fsdp|cuda/amp",
+    "torchvision": "",
+    "transformers": "models/(auto|llama|mistral|qwen2|qwen2_vl|qwen2_5_vl|clip|bert)",
+    "triton": "",
+    "trl": "",
+    "vllm": "",
+}
+EVERY_RELEASE = (
+    "deepspeed",
+    "vllm",
+)  # their patch releases change names. Of the others, a minor's first and last.
+_SOURCE = re.compile(
+    r"(?!.*/(?:tests?|testing|include|third_party)/|.*/(?:modular|convert|dummy)_)\w+/[\w/]+\.pyi?"
+)
+_BLOCK = 2 << 20
+session = requests.Session()
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, url: str, size: int) -> None:
+        self.url, self.size, self.position = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.position = (0, self.position, self.size)[whence] + offset
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        if (end := min(self.position + len(buffer), self.size)) <= self.position:
+            return 0
+        answer = session.get(self.url, headers={"Range": f"bytes={self.position}-{end - 1}"}, timeout=600)
+        answer.raise_for_status()
+        buffer[: len(answer.content)] = answer.content
+        self.position += len(answer.content)
+        return len(answer.content)
+
+
+def releases(index: str, library: str) -> dict[Version, dict[str, Any]]:
+    """One file of each release: a wheel for Linux, or else the sdist."""
+    page = f"{index.rstrip('/')}/{library.replace('_', '-')}/"
+    answer = session.get(page, headers={"Accept": "application/vnd.pypi.simple.v1+json"}, timeout=60)
+    files = {}
+    for file in sorted(answer.json()["files"], key=lambda file: file["filename"].endswith(".whl")):
+        found = re.match(
+            r"[\w-]+?-(\d[\d.]*(?:post\d+)?)(?:\.tar\.gz|-.*(?:any|linux.*x86_64)\.whl)", file["filename"]
+        )
+        if found and not file.get("yanked") and file["upload-time"] >= SINCE[library]:
+            files[Version(found[1])] = {**file, "url": urljoin(answer.url, file["url"])}
+    minors = [list(group) for _, group in groupby(sorted(files), lambda version: version.release[:2])]
+    chosen = files if library in EVERY_RELEASE else {one for group in minors for one in (group[0], group[-1])}
+    return {version: files[version] for version in sorted(chosen)}
+
+
+def sources(file: dict[str, Any]) -> Iterator[tuple[str, object, Callable[[], bytes]]]:
+    """Each path, with something that changes when its text does, and the way to read it."""
+    if file["filename"].endswith(".whl"):
+        wheel = zipfile.ZipFile(io.BufferedReader(RemoteFile(file["url"], file["size"]), _BLOCK))
+        yield from ((info.filename, info.CRC, partial(wheel.read, info)) for info in wheel.infolist())
+        return
+    with tarfile.open(fileobj=io.BytesIO(session.get(file["url"], timeout=600).content)) as archive:
+        for info in archive:
+            if info.isfile() and info.name.endswith(".py") and (opened := archive.extractfile(info)):
+                text = opened.read()
+                yield info.name.partition("/")[2], text, partial(bytes, text)
+
+
+def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[str]:
+    seen: dict[str, set[str]] = {}
+    classes: dict[str, Class] = {}
+    for name, module in sorted(modules.items(), key=lambda item: -item[0].count(".")):  # the shallowest wins
+        yield name
+        names = visible(modules, name, seen) if main(name) or not module.names else module.names
+        if not (name.endswith(".models") and len(names) > 1000):  # the top level repeats these
+            yield from (f"{name}.{one}" for one in names if not one.startswith("__"))
+        yield from (
+            f":{key}" for argument in module.arguments for key in (argument, argument.partition("(")[0])
+        )
+        yield from (f">{use}" for use in module.uses)
+        classes |= module.classes
+    for name in classes:
+        if not name.startswith("_"):
+            yield f":{name}"
+            found = members(classes, name)
+            found |= {key.partition("(")[0] for key in found}
+            yield from (f":{name}.{key}" for key in found)
+            yield from (f":*.{key}" for key in classes[name].members)
+
+
+def survey(index: str, library: str) -> tuple[str, dict[str, int]]:
+    """The first line of the library's file, and for each key a bit for each release that has it."""
+    main = cache(
+        re.compile(
+            rf"{library}(/({LIBRARIES[library] or '$^'}))?(/(?!_)\w+|/_C|/_tensor){{0,2}}".replace("/", r"\.")
+        ).fullmatch
+    )
+    others = set(LIBRARIES) - {library}
+    known: dict[tuple[str, object], Module] = {}
+    present: defaultdict[str, int] = defaultdict(int)
+    files = releases(index, library)
+    for number, (version, file) in enumerate(files.items()):
+        print(library, version, file=sys.stderr)
+        before, known, modules = known, {}, dict[str, Module]()
+        for path, mark, read in sources(file):
+            name = path.rpartition(".")[0].removesuffix("/__init__").replace("/", ".")
+            if not (path.startswith(f"{library}/") and _SOURCE.fullmatch(path)):
+                continue
+            if not (module := before.get((path, mark))):
+                package = path.rpartition("/")[0].replace("/", ".")
+                module = read_module(
+                    read().decode(errors="replace"), package, others, signatures=bool(main(name))
+                )
+            known[path, mark] = module
+            if path.endswith(".py") or name not in modules:
+                modules[name] = module
+        renamed = [
+            pair for name, pair in RENAMED.items() if any(name in one.names for one in modules.values())
+        ]
+        for key in keys(modules, main):
+            for spelling in (
+                key,
+                *(key.removesuffix(new) + old for old, new in renamed if key.endswith(new)),
+            ):
+                present[spelling] |= 1 << number
+    return " ".join(f"{version}@{file['upload-time'][:7]}" for version, file in files.items()), present
+
+
+def changing(present: dict[str, int]) -> dict[str, int]:
+    """The keys that came or went apart from their owner, and those owners."""
+    kept = {}
+    for key, bits in present.items():
+        owner = key.rpartition("(" if "(" in key else ".")[0]
+        if key[0] != ">" and owner and bits != present.get(owner, bits):
+            kept[key], kept[owner] = bits, present[owner]
+    return kept
+
+
+def main(index: str) -> None:
+    surveys = {library: survey(index, library) for library in LIBRARIES}
+    kept = {library: changing(present) for library, (_, present) in surveys.items()}
+    for library, (first_line, present) in surveys.items():
+        rows = dict(kept[library])
+        for use, bits in present.items():
+            parts = use[1:].split(".") if use[0] == ">" else []
+            for name in (".".join(parts[:end]) for end in range(2, len(parts) + 1)):
+                if name in kept[parts[0]]:
+                    rows[f">{name}"] = rows.get(f">{name}", 0) | bits
+        lines = [
+            " ".join([key, *(f"{run.start()}-{run.end()}" for run in re.finditer("1+", f"{bits:b}"[::-1]))])
+            for key, bits in sorted(rows.items())
+        ]
+        FOLDER.mkdir(exist_ok=True)
+        (FOLDER / f"{library}.xz").write_bytes(lzma.compress("\n".join([first_line, *lines, ""]).encode()))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

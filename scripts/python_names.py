@@ -1,0 +1,135 @@
+"""The names that a release's Python files define and use, read without running them.
+
+Only the top-level statements and the signatures are parsed. Function bodies, which are nearly all of a library, are
+not.
+"""
+
+import ast
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+_DEFINITION = re.compile(r"(?m)^(?:async )?(def|class) (\w+)")
+_STATEMENT = re.compile(r"\n(?=[a-zA-Z_@])")
+_DOCSTRING = re.compile(r'(?s)""".*?"""')
+_SIGNATURE = r"(?ms)^{}(?:async )?def (\w+)\((.*?)\)(?: ->[^:]*)?:(?: *(?:#|\.\.\.|$))"
+_FUNCTION, _METHOD = re.compile(_SIGNATURE.format("")), re.compile(_SIGNATURE.format("    "))
+_FIELD = re.compile(r"(?m)^    (\w+)(?:: | = )")
+_ATTRIBUTE = re.compile(r"self\.(\w+)(?:: [^=\n]+)? = ")
+_RENAMED = re.compile(r"(?s)@deprecate_kwarg\(\s*(?:old_name=)?\"(\w+)\"(?=.*?def (\w+))")
+
+
+@dataclass
+class Class:
+    bases: list[str]
+    members: set[str]  # "method", "attribute", "method(argument"
+    fields: set[str]
+
+
+@dataclass
+class Module:
+    names: set[str] = field(default_factory=set)  # defined here
+    imported: set[str] = field(default_factory=set)  # from the same library
+    stars: list[str] = field(default_factory=list)
+    exported: list[str] | None = None
+    uses: set[str] = field(default_factory=set)  # dotted names of other libraries
+    classes: dict[str, Class] = field(default_factory=dict)
+    arguments: set[str] = field(default_factory=set)  # "function(argument"
+
+
+def _parse(source: str) -> list[ast.stmt]:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(source).body
+        except SyntaxError:
+            return []
+
+
+def _arguments(pattern: re.Pattern[str], text: str) -> Iterator[str]:
+    for name, listed in pattern.findall(text):
+        yield name
+        for node in _parse(f"def f({listed}): pass"):
+            if isinstance(node, ast.FunctionDef):
+                yield from (f"{name}({one.arg}" for one in (*node.args.args, *node.args.kwonlyargs))
+    if "@deprecate_kwarg" in text:  # the old name is still accepted
+        yield from (f"{name}({old}" for old, name in _RENAMED.findall(text))
+
+
+def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            above = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
+            origin = ".".join([*above, *filter(None, [node.module])])
+            own = origin.partition(".")[0] == package.partition(".")[0]
+            for alias in node.names:
+                if alias.name == "*":
+                    module.stars.append(origin)
+                elif own:
+                    module.imported.add(alias.asname or alias.name)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            module.names.add(node.name)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            names = {one.id for target in targets for one in ast.walk(target) if isinstance(one, ast.Name)}
+            module.names |= names
+            if "__all__" in names and isinstance(node.value, ast.List | ast.Tuple):
+                module.exported = [str(v.value) for v in node.value.elts if isinstance(v, ast.Constant)]
+        else:
+            for part in ("body", "orelse", "handlers"):
+                _take(getattr(node, part, []), module, package)
+
+
+def read_module(source: str, package: str, others: Collection[str], *, signatures: bool) -> Module:
+    module, source = Module(), _DOCSTRING.sub('""', source)
+    pieces = _STATEMENT.split(source)
+    top, decorators = [], ""
+    for piece in pieces:
+        if piece.startswith("@"):
+            decorators += piece + "\n"
+        elif found := _DEFINITION.match(piece):
+            module.names.add(found[2])
+            if signatures and found[1] == "def":
+                module.arguments.update(
+                    key for key in _arguments(_FUNCTION, decorators + piece) if "(" in key
+                )
+            elif signatures:
+                bases = re.match(r"class \w+\(([^)]*)\)", piece)
+                fields = set(_FIELD.findall(piece))
+                members = {*_arguments(_METHOD, piece), *_ATTRIBUTE.findall(piece), *fields}
+                module.classes[found[2]] = Class(
+                    re.findall(r"\w+", bases[1]) if bases else [], members, fields
+                )
+            decorators = ""
+        else:
+            top.append(piece)
+    _take(_parse("\n".join(top)) or _parse(source), module, package)
+    for library in (name for name in others if name in source):
+        module.uses.update(re.findall(rf"{library}(?<![\w.]{library})(?:\.\w+)+", source))
+        for origin, listed in re.findall(rf"from ({library}(?:\.\w+)*) import (\([^)]*|.*)", source):
+            module.uses.update(f"{origin}.{name}" for name in re.findall(r"\w+", listed))
+    return module
+
+
+def visible(modules: Mapping[str, Module], name: str, seen: dict[str, set[str]]) -> set[str]:
+    """Every name that can be imported from a module, those of its `import *` included."""
+    if name not in seen:
+        module = modules[name]
+        seen[name] = names = module.names | module.imported
+        for star in filter(modules.__contains__, module.stars):
+            public = modules[star].exported
+            names.update(public or (one for one in visible(modules, star, seen) if one[0] != "_"))
+    return seen[name]
+
+
+def members(classes: Mapping[str, Class], name: str, above: tuple[str, ...] = ()) -> set[str]:
+    """With what it inherits. A class with no __init__ of its own is taken for a dataclass."""
+    own = classes[name]
+    found = set(own.members)
+    if "__init__" not in found:
+        found |= {f"__init__({one}" for one in own.fields}
+    for base in own.bases:
+        if base in classes and base not in (name, *above):
+            inherited = members(classes, base, (name, *above))
+            found |= {key for key in inherited if key.partition("(")[0] not in own.members}
+    return found

@@ -1,0 +1,171 @@
+"""The pin that mends a clash. The logs are model-written."""
+
+# ruff: noqa: E501 (log lines are long)
+
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from packaging.requirements import Requirement
+
+from envbuilder.diagnose import explain, history
+from envbuilder.diagnose.model import report
+from envbuilder.matrix import load_matrix
+from tests.diagnose.test_reasoning import raised
+
+KNOWN = load_matrix().catalog.known
+KEYWORD = "TypeError: {}() got an unexpected keyword argument '{}'"
+REQUIRED = "ImportError: {0}{1} is required for a normal functioning of this module, but found {0}=={2}.\n"
+CONFLICT = "tool 1.0 requires {0}{1}, but you have {0} {2} which is incompatible.\n"
+
+
+def pins(line, after):
+    words = shlex.split(line)
+    chosen = words[2:] if after is None else [words[n + 1] for n, word in enumerate(words) if word == after]
+    return {one.name: one.specifier for one in (Requirement(w) for w in chosen if not w.startswith("-"))}
+
+
+CURES = {
+    # log, package, a release that works, releases that do not
+    "name came": (raised("ImportError: cannot import name 'HybridCache' from 'transformers'", "peft/a.py <module> import x"), "transformers", "4.44.2", "4.37.2 5.2.0"),
+    "name went": (raised("ImportError: cannot import name 'load_metric' from 'datasets'"), "datasets", "2.21.0", "3.0.0"),
+    "module went": (raised("ModuleNotFoundError: No module named 'transformers.deepspeed'"), "transformers", "4.45.2", "4.47.0"),
+    "torch stays": (raised("ImportError: cannot import name 'log' from 'torch.distributed.elastic.agent.server.api'", "deepspeed/agent.py <module> import x"), "deepspeed", "0.14.4", "0.14.0"),
+    "argument went": (raised(KEYWORD.format("TrainingArguments.__init__", "evaluation_strategy")), "transformers", "4.50.3", "4.51.0"),
+    "inherited argument": (raised(KEYWORD.format("Seq2SeqTrainingArguments.__init__", "eval_strategy")), "transformers", "4.41.0", "4.40.2"),
+    "argument came and went": (raised(KEYWORD.format("Accelerator.__init__", "use_seedable_sampler"), "transformers/trainer.py make Accelerator("), "accelerate", "0.27.2", "0.21.0 1.0.0"),
+    "old Python": (raised(KEYWORD.format("__init__", "dispatch_batches"), "transformers/trainer.py make self.a = Accelerator("), "accelerate", "0.34.2", "1.0.0"),
+    "behind a decorator": (raised(KEYWORD.format("SFTTrainer.__init__", "tokenizer"), "transformers/utils/deprecation.py wrapped_func return func(*args, **kwargs)"), "trl", "0.15.2", "0.16.0"),
+    "kept by a decorator": (raised(KEYWORD.format("hf_hub_download", "use_auth_token")), "huggingface_hub", "0.34.0", "1.0.0"),
+    "attribute": (raised("AttributeError: 'DynamicCache' object has no attribute 'get_max_length'"), "transformers", "4.47.1", "4.52.4"),
+    "override": (raised(KEYWORD.format("Mine.compute_loss", "num_items_in_batch"), "transformers/trainer.py training_step self.compute_loss("), "transformers", "4.45.2", "4.47.0"),
+    "model type": (raised("ValueError: The checkpoint has model type `qwen2_vl` but Transformers does not recognize this architecture."), "transformers", "4.45.2", "4.44.2"),
+    "stated range": (REQUIRED.format("deepspeed", ">=0.10.0,<=0.16.9", "0.17.2"), "deepspeed", "0.16.9", "0.17.2"),
+    "stated floor": (raised("ImportError: This needs `accelerate>=0.26.0`: Please run `pip install 'accelerate>=0.26.0'`"), "accelerate", "0.26.1", "0.25.0 1.16.0"),
+    "pip's warning": (CONFLICT.format("torch", "==2.4.0", "2.2.0"), "torch", "2.4.0", "2.2.0"),
+    "pip's refusal": ("The conflict is caused by:\n The user requested numpy==2.1.0\n tool 1.0 depends on numpy<2 and >=1.20\nERROR: ResolutionImpossible", "numpy", "1.26.4", "2.1.0"),
+    "uv's refusal": ("No solution found when resolving dependencies:\n Because tool==1.0 depends on torch==2.5.1 and you require torch==2.3.0, we can conclude", "torch", "2.5.1", "2.3.0"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CURES)
+def test_the_pin_takes_a_release_that_works(name, accepted):
+    log, package, good, bad = CURES[name]
+    diagnosis = explain(log)
+    assert diagnosis.blame == "environment"
+    within = pins(diagnosis.pip, None)[package]
+    assert [version for version in (good, *bad.split()) if version in within] == [good]
+    stack = accepted(diagnosis.command)
+    if hasattr(stack, package) and package != "numpy":
+        assert getattr(stack, package) not in bad.split()
+    else:
+        assert pins(diagnosis.command, "--with")[package] == within
+    assert report(diagnosis).index("pip install") < report(diagnosis).index("envbuilder make")
+
+
+def test_torch_is_not_lowered_for_an_old_library():
+    log = raised(
+        "ModuleNotFoundError: No module named 'torch._six'", "deepspeed/runtime/utils.py <module> import x"
+    )
+    assert explain(log).pip == "pip install --upgrade deepspeed"
+
+
+def test_both_sides_are_named_with_their_bounds():
+    error = "ImportError: cannot import name 'EncoderDecoderCache' from 'transformers'"
+    diagnosis = explain(raised(error, "peft/peft_model.py <module> import x"))
+    assert "peft needs transformers.EncoderDecoderCache, which transformers has from 4.43" in diagnosis.cause
+    assert "Raise transformers, or lower peft (peft<0.14.0)" in diagnosis.fix
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        raised("ImportError: cannot import name 'AutoTokeniser' from 'transformers'"),
+        raised(KEYWORD.format("TrainingArguments.__init__", "lerning_rate")),
+        raised(KEYWORD.format("Net.forward", "attention_mask"), "transformers/trainer.py compute_loss model(**inputs)"),
+        raised("AttributeError: 'Trainer' object has no attribute 'fit'"),
+        "transformers version: 4.40.0\n" + raised("ImportError: cannot import name 'AdamW' from 'transformers'"),
+    ],
+)  # fmt: skip
+def test_a_mistake_in_the_program_gets_no_pin(log):
+    diagnosis = explain(log)
+    assert diagnosis.blame != "environment"
+    assert (diagnosis.pip, diagnosis.command) == (None, None)
+    assert "will not help" not in diagnosis.fix
+
+
+def test_a_binary_is_known_by_its_file():
+    diagnosis = explain(
+        "ImportError: /e/flash_attn_2_cuda.cpython-311.so: undefined symbol: _ZN3c104cuda9SetDeviceEi"
+    )
+    assert diagnosis.pip.endswith("--no-build-isolation flash-attn")
+    assert diagnosis.command == "envbuilder make --with flash-attn"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "job.sh: line 3: torchrun: command not found",
+        "nvcc: command not found",
+        REQUIRED.format("torch", "<1.13", "2.4.1"),
+        CONFLICT.format("numpy", "<2", "2.1.0") + CONFLICT.format("numpy", ">=2.2", "2.1.0"),
+    ],
+)
+def test_no_command_where_it_would_not_help(log):
+    diagnosis = explain(log)
+    assert (diagnosis.blame, diagnosis.command) == ("environment", None)
+
+
+def test_a_logs_text_stays_text():
+    diagnosis = explain(raised("ImportError: Please install it: pip install thing;reboot $(id)"))
+    assert diagnosis.pip == "pip install --upgrade thing"
+
+
+def test_a_message_with_a_remedy_is_quoted():
+    error = "ValueError: The two strategies differ. Please set save_strategy to epoch."
+    fix = explain(raised(error, "transformers/training_args.py __post_init__ raise ValueError(")).fix
+    assert fix == 'The message says what to do: "Please set save_strategy to epoch."'
+
+
+def test_a_container_passes_the_blame_to_the_program():
+    container = "transformers/tokenization_utils_base.py __getitem__ return self.data[item]"
+    diagnosis = explain(
+        raised("KeyError: 'labels'", "/job/data.py collate return batch['labels']", container)
+    )
+    assert (diagnosis.blame, diagnosis.where) == ("code", "/job/data.py, line 17, in collate")
+
+
+def test_a_failed_write_is_the_hosts():
+    assert (
+        explain(
+            raised("RuntimeError: File out/a.pt cannot be opened.", "torch/serialization.py save f()")
+        ).blame
+        == "host"
+    )
+
+
+def test_every_librarys_history_loads():
+    assert {"transformers", "accelerate", "peft", "trl", "datasets", "diffusers", "vllm", "torch"} < set(
+        history.libraries()
+    )
+    assert all(history.matching(library, rf"{library}\.\w+") for library in history.libraries())
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(data=st.data(), field=st.sampled_from(["torch", "deepspeed", "bitsandbytes", "numpy"]))
+def test_no_command_keeps_a_version_that_its_log_rejects(data, field, accepted):
+    found, bound = data.draw(st.lists(st.sampled_from(KNOWN[field]), min_size=2, max_size=2, unique=True))
+    newer = KNOWN[field].index(found) < KNOWN[field].index(bound)
+    within = data.draw(st.sampled_from(["==", "<=" if newer else ">="])) + bound
+    log = f"torch version: {found if field == 'torch' else data.draw(st.sampled_from(KNOWN['torch']))}\n"
+    log += data.draw(st.sampled_from([REQUIRED, CONFLICT])).format(field, within, found)
+    log += data.draw(st.sampled_from(["", raised("OSError: CUDA_HOME does not exist")]))
+    diagnosis, allowed = explain(log), Requirement(field + within).specifier
+    assert diagnosis.blame == "environment"
+    if diagnosis.pip:
+        assert found not in pins(diagnosis.pip, None)[field]
+    if diagnosis.command and field == "numpy":
+        assert found not in pins(diagnosis.command, "--with")[field]
+    elif diagnosis.command:
+        assert getattr(accepted(diagnosis.command), field) in allowed
