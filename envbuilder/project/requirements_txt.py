@@ -55,6 +55,7 @@ _URL = re.compile(r"(?i)[a-z][a-z0-9+.-]*://")
 def refuse_credentials(text: str, origin: str) -> None:
     """A lock is committed and shared, so no address in it may hold a secret."""
     text = re.sub(r"(?<=ssh://)[\w.-]+@", "", text)  # git@host is a user name, and the key stays at home
+    text = re.sub(r"file://\S*", "", text)  # a folder may well be called t
     if redact(text) != text or re.search(r"://[^/\s:\[]*:(?!\d+(?:/|\s|$))\S*@", text):
         raise BadInput(
             f"{origin} has a password or token in a URL, which would end up in the lock.",
