@@ -8,7 +8,7 @@ from pathlib import Path
 from envbuilder.certificate import evidence
 from envbuilder.matrix import data
 from envbuilder.matrix.catalog import SUFFIXES, Catalog, facts_of
-from envbuilder.matrix.gpus import GpuNames, ascending
+from envbuilder.matrix.gpus import GpuNames, Unsupported, ascending, on_host
 from envbuilder.matrix.packages import load_package
 from envbuilder.matrix.request import accepts, label, name_of, parse_driver, requested
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Problem, Rules, holds
@@ -37,7 +37,8 @@ class Matrix:
         self._failed = functools.cache(lambda row_id: self.level(row_id) == "failed")
         self._stacks = data.read(data.StacksFile, folder / "stacks.toml")
         self.tables: data.Tables = dict(data.read(data.VersionsFile, folder / "versions.toml", optional=True))
-        self._gpus = GpuNames(data.read(data.GpusFile, folder / "gpus.toml", optional=True).gpus)
+        names = data.read(data.GpusFile, folder / "gpus.toml", optional=True)
+        self._gpus = GpuNames(names.gpus, names.arm_only)
         rules = data.read(data.RulesFile, folder / "rules.toml", optional=True).rule
         try:
             self.rules = Rules(rules, self.tables)
@@ -109,13 +110,13 @@ class Matrix:
         names = [name for text in request.gpus for name in text.replace(";", ",").split(",") if name.strip()]
         if request.gpus and not names:
             raise BadInput("--gpu is empty.")
-        return ascending(self.parse_gpu(name).capability for name in names)
+        return ascending(self._gpus.named(name).capability for name in names)
 
     def _machine(self, request: Request, host: Hardware) -> Machine:
         driver = parse_driver(request.driver) if request.driver is not None else ""
         if request.gpus:
             return Machine(self.capabilities(request), driver, named=True)
-        return Machine(ascending(gpu.capability for gpu in host.gpus), driver or host.driver or "")
+        return Machine(on_host(host), driver or host.driver or "")
 
     def _search(self, request: Request, host: Hardware) -> Search:
         wanted, unknown = requested(request), []
@@ -205,7 +206,12 @@ class Matrix:
         return second if second and not pytorch_index_reachable(first) else first
 
     def check(self, request: Request, host: Hardware) -> Verdict:
-        search = self._search(request, host)
+        try:
+            search = self._search(request, host)
+        except Unsupported as error:
+            asked = self.check(request.model_copy(update={"gpus": ()}), Hardware()).stack
+            problem = Problem(rule="platform", message=error.message, source="matrices/gpus.toml")
+            return Verdict(ok=False, stack=asked, level=evidence.UNTESTED, problems=(problem,))
         stack, fallback = self._choices(search)
         if stack is None:
             return self._refuse(search, request)

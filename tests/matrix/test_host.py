@@ -3,6 +3,8 @@ import os
 import pytest
 
 from envbuilder import host
+from envbuilder.matrix import Hardware, Request, load_matrix
+from envbuilder.support.errors import Refused, Unavailable
 
 TWO_GPUS = "NVIDIA H100 80GB HBM3, 9.0, 580.95.05, GPU-aa\nTesla T4, 7.5, 580.95.05, GPU-bb"
 NO_DRIVER = "NVIDIA-SMI has failed because it could not communicate with the NVIDIA driver."
@@ -110,3 +112,69 @@ def test_cgroup_and_slurm_limits(put, monkeypatch, files):
 def test_cpu(put):
     put("proc/cpuinfo", "model\t\t: 85\nmodel name\t: Some CPU\nflags\t\t: avx2 fma\n")
     assert (host.cpu_name(), host.cpu_flags()) == ("Some CPU", {"avx2", "fma"})
+
+
+@pytest.mark.parametrize("unknown", ["[N/A]", "N/A", "[Unknown Error]"])
+def test_a_capability_that_cannot_be_read_comes_from_the_name(put, unknown):
+    smi(put, f"NVIDIA GeForce RTX 5090, {unknown}, 580.95.05, GPU-aa\n{TWO_GPUS}")
+    assert [gpu.capability for gpu in host.hardware().gpus] == ["12.0", "9.0", "7.5"]
+    assert not load_matrix().check(Request(torch="2.4"), host.hardware()).ok
+
+
+@pytest.mark.parametrize(
+    ("said", "code"),
+    [
+        (f"NVIDIA Graphics Device, [N/A], 580.95.05, GPU-cc\n{TWO_GPUS}", 0),
+        ("Failed to initialize NVML: Driver/library version mismatch", 18),
+    ],
+)
+def test_an_unknown_gpu_is_never_a_yes(put, said, code):
+    smi(put, said, code)
+    with pytest.raises(Unavailable, match="cannot be read"):
+        load_matrix().check(Request(torch="2.4"), host.hardware())
+    assert load_matrix().check(Request(torch="2.4", gpus=["h100"]), host.hardware()).ok
+
+
+def test_wsl_keeps_nvidia_smi_off_the_path(put):
+    put("dev/dxg", "")
+    assert not host.gpu_present()  # any maker's GPU gives that device
+    put("usr/lib/wsl/lib/nvidia-smi", "#!/bin/sh\necho 'NVIDIA GeForce RTX 4090, 8.9, 560.94, GPU-aa'")
+    assert [gpu.capability for gpu in host.hardware().gpus] == ["8.9"]
+    assert host.gpu_present()
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    {
+        "NVIDIA A800-SXM4-80GB": "8.0",
+        "NVIDIA H800 PCIe": "9.0",
+        "NVIDIA H20-3e": "9.0",
+        "l20": "8.9",
+        "NVIDIA L2": "8.9",
+        "NVIDIA GeForce RTX 4090 D": "8.9",
+        "5090D": "12.0",
+        "NVIDIA RTX 6000D": "12.0",
+        "NVIDIA RTX 5880 Ada Generation": "8.9",
+        "p5000": "6.1",
+    }.items(),
+)
+def test_names_of_what_is_sold(name, capability):
+    assert load_matrix().capabilities(Request(gpus=[name])) == (capability,)
+
+
+@pytest.mark.parametrize(
+    "name", ["NVIDIA GH200 480GB", "gb200", "GB300", "DGX Spark", "Jetson AGX Orin", "12.1"]
+)
+def test_a_gpu_that_comes_with_an_arm_host_is_a_no(name):
+    verdict = load_matrix().check(Request(gpus=["h100", name]), Hardware())
+    assert (verdict.ok, verdict.nearest) == (False, None)
+    assert "not supported: x86-64 only" in verdict.problems[0].message
+    with pytest.raises(Refused, match="not supported: x86-64 only"):
+        load_matrix().select(Request(gpus=[name]), Hardware())
+
+
+def test_any_gpu_in_an_arm_host_is_a_no(put, monkeypatch):
+    monkeypatch.setattr(host.platform, "machine", lambda: "aarch64")
+    assert load_matrix().check(Request(), host.hardware()).ok  # a laptop may lock for a cluster
+    smi(put, TWO_GPUS)
+    assert not load_matrix().check(Request(), host.hardware()).ok

@@ -13,9 +13,7 @@ from envbuilder.support.errors import EnvbuilderError
 
 MATRIX = Matrix(Path(__file__).parents[2] / "matrices")
 KNOWN = MATRIX.catalog.known
-CAPABILITIES = st.sampled_from(
-    ["5.2", "6.1", "7.0", "7.5", "8.0", "8.9", "9.0", "10.0", "10.3", "12.0", "12.1"]
-)
+CAPABILITIES = st.sampled_from(["5.2", "6.1", "7.0", "7.5", "8.0", "8.9", "9.0", "10.0", "10.3", "12.0"])
 DRIVERS = st.sampled_from(["470.82.01", "525.60.13", "550.54.15", "570.124.06", "580.95.05", "610.43.02"])
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 

@@ -108,7 +108,7 @@ REFUSALS = {
     "bitsandbytes-triton": {"torch": "2.6", "bitsandbytes": "0.44.1"},
     "bitsandbytes-gpu": {"torch": "2.8", "cuda": "12.8", "bitsandbytes": "0.46", "gpus": ["v100"]},
     "triton-python": {"torch": "2.5", "python": "3.13"},
-    "triton-gpu": {"torch": "2.8", "gpus": ["gb10"]},
+    "triton-gpu": {"torch": "2.8", "gpus": ["b300"]},
     "triton-driver": {"torch": "2.13", "cuda": "12.6", "driver": "470"},
 }
 
