@@ -170,7 +170,7 @@ class ResultSet:
                 self.file(Path(parent, name), named=False)
 
     def ask_slurm(self) -> None:
-        known = tasks.query([status.job for _, status in self._with_slurm]) if self._with_slurm else None
+        known = tasks.query([status for _, status in self._with_slurm])
         for folder, _ in self._with_slurm:
             status = folder.status()
             self.sweep_row(folder, tasks.settled(folder, status, known) if status.in_slurm else status)

@@ -1,6 +1,7 @@
 """Sweep on Slurm: build here, where the network is, and check in a job array that needs none."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Sequence
@@ -41,6 +42,15 @@ class SlurmOptions:
         named = {"partition": self.partition, "gres": gres, "time": self.time, "account": self.account}
         own = [f"--{name}={value}" for name, value in named.items() if value]
         return ["--nodes=1", "--ntasks=1", *own, *self.more]
+
+    @property
+    def clusters(self) -> str:
+        named = [
+            match[1] for word in self.more if (match := re.fullmatch(r"(?:--clusters?=|-M *)(.+)", word))
+        ]
+        return (
+            named[-1] if named else os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+        )
 
     @property
     def level(self) -> str:
@@ -102,7 +112,8 @@ def _submit(sweep: Sweep, rows: Sequence[SweepRow], cluster: SlurmOptions, repor
     )
     write_text(script, text)
     for index, folder in enumerate(folders):
-        folder.write(folder.status().changed("queued").model_copy(update={"job": f"{name}_{index}"}))
+        task = {"job": f"{name}_{index}", "clusters": cluster.clusters}
+        folder.write(folder.status().changed("queued").model_copy(update=task))
     log = script.with_name(f"{name}_%a.log")
     own = [f"--job-name={name}", f"--array=0-{len(rows) - 1}", f"--output={log}", f"--error={log}"]
     answer = _sbatch([*cluster.options, *own, "--parsable", str(script)])
@@ -136,7 +147,7 @@ def _wait(sweep: Sweep, rows: Sequence[SweepRow], reporter: Reporter) -> None:
         while waiting:
             time.sleep(pause)
             pause = min(pause * 1.15, _LONGEST_PAUSE)
-            known = tasks.query([sweep.folder(row).status().job for row in waiting])
+            known = tasks.query([sweep.folder(row).status() for row in waiting])
             if known is None:
                 step.detail = "squeue does not answer"
                 if time.monotonic() - answered > _PATIENCE:
@@ -158,7 +169,7 @@ def _wait(sweep: Sweep, rows: Sequence[SweepRow], reporter: Reporter) -> None:
 
 def _still_in_slurm(sweep: Sweep) -> list[SweepRow]:
     handed = [row for row in sweep.rows if sweep.folder(row).status().in_slurm]
-    known = tasks.query([sweep.folder(row).status().job for row in handed]) if handed else {}
+    known = tasks.query([sweep.folder(row).status() for row in handed])
     if known is None:
         raise Unavailable("squeue does not answer, and rows of this sweep are with Slurm.")
     return [row for row in handed if not _end(sweep.folder(row), known)]
@@ -199,12 +210,12 @@ def run(sweep: Sweep, cluster: SlurmOptions, reporter: Reporter) -> None:
         hand_over()
     except KeyboardInterrupt:
         names = {
-            status.job.rpartition("_")[0]
+            " ".join([*tasks.where(status.clusters), f"--name={status.job.rpartition('_')[0]}"])
             for row in sweep.rows
             if (status := sweep.folder(row).status()).in_slurm
         }
         for name in sorted(names):
-            reporter.say(f"note: submitted tasks go on. To end them: scancel --name={name}")
+            reporter.say(f"note: submitted tasks go on. To end them: scancel {name}")
         raise
     limit.trim()
 

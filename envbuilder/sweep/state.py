@@ -60,6 +60,9 @@ class RowStatus(Record):
     job: Annotated[str, Field(pattern=r"^(envbuilder-[0-9a-f]+_[0-9]+)?$")] = (
         ""  # a Slurm array's name, and task
     )
+    clusters: Annotated[str, Field(pattern=r"^[\w.,-]*$")] = (
+        ""  # where that array is, if not on the default one
+    )
 
     @property
     def in_slurm(self) -> bool:
@@ -69,7 +72,10 @@ class RowStatus(Record):
         return self.model_copy(update={"state": state, "date": now(), "cause": cause, "fix": fix})
 
     def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True, indent=2) + "\n"
+        return (
+            self.model_dump_json(by_alias=True, indent=2, exclude=None if self.clusters else {"clusters"})
+            + "\n"
+        )
 
 
 def read_status(path: Path) -> RowStatus:

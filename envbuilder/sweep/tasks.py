@@ -51,14 +51,27 @@ def _ask(command: Sequence[str]) -> dict[str, SlurmTask] | None:
     return tasks if answer.ok else None
 
 
-def query(jobs: Collection[str]) -> dict[str, SlurmTask] | None:
+def where(clusters: str) -> list[str]:
+    """Slurm's commands know nothing of another cluster's jobs unless it is named."""
+    return [f"--clusters={clusters}"] if clusters else []
+
+
+def query(rows: Collection[RowStatus]) -> dict[str, SlurmTask] | None:
     """squeue forgets a task minutes after it ends. sacct remembers, where a site keeps accounts."""
-    names = "--name=" + ",".join(sorted({job.rpartition("_")[0] for job in jobs}))
-    tasks = _ask(["squeue", names, "--all", "--array", "--states=all", "--noheader", "--format=%j|%i|%T|%r"])
-    if tasks is not None and any(job not in tasks for job in jobs):
-        options = ["--allocations", "--noheader", "--parsable2", "--starttime=now-14days"]
-        return {**(_ask(["sacct", names, *options, "--format=JobName%40,JobID,State,Reason"]) or {}), **tasks}
-    return tasks
+    found: dict[str, SlurmTask] = {}
+    for clusters in {row.clusters for row in rows}:
+        jobs = [row.job for row in rows if row.clusters == clusters]
+        which = [*where(clusters), "--name=" + ",".join(sorted({job.rpartition("_")[0] for job in jobs}))]
+        tasks = _ask(
+            ["squeue", *which, "--all", "--array", "--states=all", "--noheader", "--format=%j|%i|%T|%r"]
+        )
+        if tasks is None:
+            return None
+        if any(job not in tasks for job in jobs):
+            options = ["--allocations", "--noheader", "--parsable2", "--starttime=now-14days"]
+            found |= _ask(["sacct", *which, *options, "--format=JobName%40,JobID,State,Reason"]) or {}
+        found |= tasks
+    return found
 
 
 def _log(folder: RowFolder, job: str) -> str:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from envbuilder.sweep.slurm import SlurmOptions
+from envbuilder.sweep.state import RowFolder, RowStatus
 from tests.support.tiny import ROW
 from tests.sweep import cluster
 
@@ -125,3 +126,19 @@ def test_a_real_row_is_checked_with_no_network(slurm, tmp_path):
         check["name"] for check in checks if check["status"] == "passed"
     }
     assert not (tmp_path / "sweep" / REAL_ROW / ".envbuilder").exists()
+
+
+@pytest.mark.parametrize("option", ["--clusters=far", "--cluster=far", "-Mfar"])
+def test_a_row_queued_on_another_cluster_is_looked_for_there(cli, stacks, tmp_path, monkeypatch, option):
+    """A second real cluster would need an accounting database, so squeue is a stand-in."""
+    job, stack = "envbuilder-ab_0", stacks[0]
+    answer = (
+        "case $* in *--clusters=far*) echo 'CLUSTER: far'; echo 'envbuilder-ab|7_0|PENDING|Priority' ;; esac"
+    )
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\n{answer}\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    clusters = SlurmOptions(more=[option]).clusters
+    status = RowStatus(id=stack.id, stack=stack, command="make", state="queued", job=job, clusters=clusters)
+    RowFolder(tmp_path / "sweep" / stack.id).write(status)
+    assert cli("report", "sweep", "--json").json()["counts"] == {"queued": 1}
