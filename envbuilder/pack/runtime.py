@@ -22,10 +22,16 @@ from envbuilder.support.paths import PACKAGE, matrices_dirs, templates_dir
 
 PINS = "pack-runtime.txt"
 PYTHON, MAIN = "bin/python3", "main.py"
+_SHARED_TABLES = (
+    "ops.toml",
+    "layers.toml",
+    "rdma.toml",
+    "packages/*.toml",
+)  # which a site's matrix may lack
 _UNUSED = re.compile(
     r"(^|/)(__pycache__|\.[^/]+)/|^(info|include|share|man|ssl|etc|compiler_compat|lib/(pkgconfig|cmake))/|\.(a|pyc|pyi)$"
     r"|^lib/python[\d.]+/(test|idlelib|lib2to3|tkinter|turtledemo|ensurepip|pydoc_data|config-[^/]+)/"
-    r"|^lib/libpython|/matrices/pins/"
+    r"|^lib/libpython"
 )
 
 
@@ -66,10 +72,14 @@ def write(out: Path, files: list[Path], texts: Mapping[str, str], scratch: Path)
     for script in site.glob("*.data/scripts/*"):
         script.rename(scratch / "bin" / script.name).chmod(0o755)
     members, own = dict(_under(scratch, "")), f"{site.relative_to(scratch).as_posix()}/envbuilder/"
-    members.update(_under(PACKAGE, own))
+    members.update(pair for pair in _under(PACKAGE, own) if not pair[0].startswith(f"{own}matrices/"))
     members.update(_under(templates_dir(), f"{own}templates/"))
-    for folder in reversed(matrices_dirs()):  # a site's own facts, over those that are shipped
-        tables = (*folder.glob("*.toml"), *folder.glob("packages/*.toml"), *folder.glob("results/*/*.json"))
+    chosen, shipped = matrices_dirs()
+    for folder, patterns in (
+        (shipped, _SHARED_TABLES),
+        (chosen, (*_SHARED_TABLES, "*.toml", "results/*/*.json")),
+    ):
+        tables = (path for pattern in patterns for path in folder.glob(pattern))
         members.update({f"{own}matrices/{path.relative_to(folder).as_posix()}": path for path in tables})
     with tarfile.open(out, "w", format=tarfile.GNU_FORMAT) as tar:
         for name in sorted({*texts, *(name for name in members if not _UNUSED.search(name))}):
