@@ -6,12 +6,23 @@ from typing import Any
 
 from envbuilder.install.plan import Plan, install_plan
 from envbuilder.lock.model import Lock
-from envbuilder.matrix.packages import load_package
+from envbuilder.matrix.packages import load_package, read_facts
+from envbuilder.support.record import Record
+
+
+class RdmaFile(Record):
+    packages: tuple[dict[str, str], ...]
+
+
+def _rdma() -> list[dict[str, Any]]:
+    return [{**package, "depends": []} for package in read_facts(RdmaFile, "rdma.toml").packages]
 
 
 def base_tag(lock: Lock) -> str:
     """The same for all rows that have the same toolchain."""
-    files = json.dumps(sorted(package.sha256 for package in lock.conda if package.group == "stack"))
+    files = json.dumps(
+        [*sorted(package.sha256 for package in lock.conda if package.group == "stack"), *_rdma()]
+    )
     stack = lock.stack
     return f"base-cuda{stack.cuda}-py{stack.python}-gcc{stack.gcc}-{hashlib.sha256(files.encode()).hexdigest()[:8]}"
 
@@ -40,7 +51,7 @@ def plans(lock: Lock) -> dict[str, Plan]:
         link=True,
     )
     return {
-        "toolchain": step(conda=toolchain, link=True),
+        "toolchain": step(conda=toolchain, rdma=_rdma(), link=True),
         "nvidia": step(wheels=of("nvidia", wheels)),
         "torch": step(wheels=of("torch", wheels), link=True),
         "compile-ops": step(wheels=movable, sources=ops, link=True),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from envbuilder.image import labels, layers
 from envbuilder.inside import activation
-from envbuilder.inside.layout import IMAGE_PREFIX
+from envbuilder.inside.layout import IMAGE_PREFIX, IMAGE_RDMA
 from envbuilder.lock.model import Lock
 from envbuilder.matrix import summary
 from envbuilder.support.errors import BadInput
@@ -46,7 +46,7 @@ def _variables(required_cuda: str) -> dict[str, str]:
     return {
         **{name: f'"{value}"' for name, value in activated.items() if value is not None},
         # Also takes an nvidia/cuda image's own toolkit off the search path.
-        "LD_LIBRARY_PATH": f'"{_DRIVER}/lib:{_DRIVER}/lib64"',
+        "LD_LIBRARY_PATH": f'"{_DRIVER}/lib:{_DRIVER}/lib64:{IMAGE_RDMA}/lib"',
         "NVIDIA_VISIBLE_DEVICES": '"all"',
         "NVIDIA_DRIVER_CAPABILITIES": '"compute,utility"',
         "NVIDIA_REQUIRE_CUDA": _quoted(required_cuda),

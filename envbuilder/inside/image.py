@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +59,17 @@ def run_step(name: str, plan: dict[str, Any]) -> None:
             if wanted:
                 installer.install(plan)
             return
+        if plan.get("rdma") and not _has_rdma():
+            replace(installer, prefix=Path(layout.IMAGE_RDMA)).install_conda({**plan, "conda": plan["rdma"]})
         installer.install(plan)
+
+
+def _has_rdma() -> bool:
+    """An OS image with a vendor's own libraries keeps them."""
+    try:
+        return bool(ctypes.CDLL("libibverbs.so.1"))
+    except OSError:
+        return False
 
 
 def main(step: str) -> None:

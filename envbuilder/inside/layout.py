@@ -11,6 +11,7 @@ from typing import Any
 from .activation import IMAGE_PREFIX as IMAGE_PREFIX
 from .activation import METADATA
 
+IMAGE_RDMA = f"{IMAGE_PREFIX}/rdma"  # a prefix of its own, since it is no part of the lock
 LOCK_NAME = "conda-lock.yml"
 LOCK = f"{METADATA}/{LOCK_NAME}"
 MANIFEST = f"{METADATA}/manifest.json"

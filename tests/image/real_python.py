@@ -3,9 +3,12 @@
 import subprocess
 from pathlib import Path
 
+from envbuilder.pack.files import conda_file
 from envbuilder.sources.download import download
 from envbuilder.sources.mirrors import find_sources
 from envbuilder.sources.rattler_tool import call_rattler
+from envbuilder.support.files import read_toml
+from envbuilder.support.paths import matrices_dirs
 from tests.support import packages
 from tests.support.tiny import PYTHON, STACKS, Tiny
 
@@ -70,6 +73,10 @@ def tiny_for_containers(root):
         server.add_conda((filename, data, record))
         if package["subdir"] == "noarch" and package["version"].replace(".", "").isdigit():
             server.add(packages.wheel(package["name"], package["version"]))  # the wheel solver looks them up
+    (tiny.matrices / "rdma.toml").unlink()
+    for package in read_toml(matrices_dirs()[-1] / "rdma.toml")["packages"]:
+        file = conda_file(package["subdir"], package["filename"], package["sha256"], sources)
+        server.files[file.filename] = download(file.url, file.filename, file.sha256, sources).read_bytes()
     for name, version in (("deepspeed", "0.15.4"), ("kernels", "1.0"), ("broken", "1.0")):
         server.add(source_package(name, version))
     (tiny.matrices / "stacks.toml").write_text(

@@ -96,6 +96,23 @@ def test_any_user_can_work_under_a_read_only_root(built):
     assert python_in(built.image, "import os; print(os.environ['HOME'])") == "/root"
 
 
+def test_the_rdma_libraries_load_by_the_names_that_nccl_asks_for_and_find_their_providers(built):
+    """With one InfiniBand device in a stand-in for sysfs, since libibverbs loads no provider without."""
+    code = """if True:
+        import ctypes, os, pathlib
+        files = {"abi_version": "6", "uverbs0/ibdev": "ib0", "uverbs0/abi_version": "1", "uverbs0/dev": "1:3"}
+        for name, text in files.items():
+            path = pathlib.Path("/tmp/sys/class/infiniband_verbs", name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text + "\\n")
+        os.makedirs("/tmp/sys/class/infiniband/ib0")
+        ctypes.CDLL("libibverbs.so.1").ibv_get_device_list(None)
+        print("libmlx5" in open("/proc/self/maps").read(), bool(ctypes.CDLL("librdmacm.so.1")))
+    """
+    device = "--device=/dev/null:/dev/infiniband/uverbs0"
+    assert python_in(built.image, code, "--env=SYSFS_PATH=/tmp/sys", device) == "True True"
+
+
 def test_no_layer_holds_a_cache_a_credential_or_the_ca(built, tmp_path):
     sh("docker", "save", "--output", tmp_path / "image.tar", built.image)
     hidden = [MIRROR_PASSWORD.encode(), (built.tiny.root / "ca.pem").read_bytes().splitlines()[2]]

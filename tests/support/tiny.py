@@ -140,6 +140,7 @@ class Tiny:
         for folder in (self.home, self.matrices, self.launcher.parent):
             folder.mkdir()
         (self.matrices / "stacks.toml").write_text(STACKS)
+        (self.matrices / "rdma.toml").write_text("packages = []\n")
         (self.matrices / "ops.toml").write_text(OPS)
         self.launcher.write_text(
             f"#!{sys.executable}\n" + Path(__file__).with_name("launcher.py").read_text()
