@@ -136,4 +136,5 @@ def test_bad_flags_and_other_peoples_files_are_refused(packed, run, tmp_path):
 def test_the_runtime_stays_small(packed):
     with packed.file.open("rb") as file:
         file.seek(8192)
-        assert len(tarfile.open(fileobj=file, mode="r|").getnames()) < 2500
+        with tarfile.open(fileobj=file, mode="r|") as tar:
+            assert len(tar.getnames()) < 2500
