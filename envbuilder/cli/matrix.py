@@ -286,6 +286,32 @@ def report(
 
 
 @app.command()
+@with_flags("selection", _SELECTORS, _select)
+def libraries(
+    selection: "Selection",
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets each row's logs.")] = Path("sweep"),
+    record: Annotated[
+        Path | None, typer.Option(metavar="MATRICES_DIR", help="Write the sets into this matrix.")
+    ] = None,
+    cache_limit: Annotated[
+        float, typer.Option(metavar="GB", min=0, help="Between rows, clear the cached downloads past this.")
+    ] = 30,
+    as_json: Json = False,
+) -> None:
+    """For each minor version of torch, find the newest training libraries that pass their checks."""
+    from envbuilder.sweep.libraries import search, table
+
+    stacks = [row.stack for row in selection.rows()]
+    results = search(selection.matrix, stacks, out, record, cache_limit * 1e9, Reporter())
+    if as_json:
+        print_json({row: found and found.model_dump(mode="json") for row, found in results.items()})
+    else:
+        print_text(table(results))
+    if not all(results.values()):
+        raise typer.Exit(Refused.exit_code)
+
+
+@app.command()
 def propose(
     index: Annotated[
         str | None, typer.Option(metavar="URL", help="A simple index. Default: the site's PyPI mirror.")

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envbuilder import host
@@ -26,6 +26,7 @@ from envbuilder.support.progress import Reporter, listed
 from envbuilder.support.templates import render
 from envbuilder.workflow import inputs
 from envbuilder.workflow.folder import ACTIVATE, Folder
+from envbuilder.workflow.lock_plan import as_file, solver_for
 from envbuilder.workflow.locking import Locked, LockPlan, obtain, plan_lock, refuse_unfit
 from envbuilder.workflow.options import MakeOptions
 
@@ -60,9 +61,17 @@ def make(options: MakeOptions, reporter: Reporter, install: Install | None = Non
     with plan.folder.exclusive(reporter), cache.in_use():
         locked = obtain(plan, reporter)
         if prefix := _reusable(plan.folder, locked, reporter):
-            return _reuse(plan, locked, prefix, reporter)
+            made = _reuse(plan, locked, prefix, reporter)
+            if not _may_mend(plan, locked, made.certificate, reporter):
+                return made  # else in a new prefix: this one is in use
         prefix = (install or _install)(plan, locked, reporter)
         certificate = _check(plan, locked.lock, prefix, reporter)
+        if (
+            certificate
+            and _may_mend(plan, locked, certificate, reporter)
+            and (mended := _mend(plan, locked, prefix, certificate, reporter))
+        ):
+            locked, certificate = mended, _check(plan, mended.lock, prefix, reporter)
         return _replace(plan.folder, locked, prefix, certificate, reporter)
 
 
@@ -139,6 +148,43 @@ def _check(plan: LockPlan, lock: Lock, prefix: Path, reporter: Reporter) -> Cert
     return suite.certify(
         target, just_installed=new, reporter=reporter, logs=plan.folder.run_logs, scripts=plan.options.scripts
     )
+
+
+def _mend(
+    plan: LockPlan, locked: Locked, prefix: Path, failed: Certificate, reporter: Reporter
+) -> Locked | None:
+    """The lock that the prefix now holds, if other versions of unpinned packages pass."""
+    from envbuilder.workflow.mending import Mender
+
+    folder, lock = plan.folder, locked.lock
+    old = {(one.name, one.version) for one in locked.previous.python} if locked.previous else set()
+    mender = Mender(
+        solver_for(plan.options, plan.host, folder.run_logs, reporter),
+        lock,
+        prefix=prefix,
+        work=folder.work,
+        logs=folder.run_logs,
+        reporter=reporter,
+        scripts=plan.options.scripts,
+        kept={one.name for one in lock.python if (one.name, one.version) in old} - set(plan.upgrade),
+        text=lambda tried: as_file(tried, folder).text,
+    )
+    if not (found := mender.mend(failed.checks)):
+        return None
+    written = as_file(found, folder)
+    return replace(locked, lock=written.lock, text=written.text)
+
+
+def _may_mend(plan: LockPlan, locked: Locked, certificate: Certificate | None, reporter: Reporter) -> bool:
+    if not (certificate and certificate.failures and locked.lock.extras.wheels):
+        return False
+    from envbuilder.workflow.mending import is_about_extras
+
+    if not is_about_extras(certificate.failures):
+        return False
+    if not locked.fresh and not plan.options.lock_file:
+        reporter.say("note: an existing lock is left as it is. With --update, make tries other versions.")
+    return locked.fresh
 
 
 def _replace(
