@@ -23,6 +23,7 @@ from envbuilder.matrix import load_matrix
 from envbuilder.pack import archive, private, runtime
 from envbuilder.pack.files import PinnedFile, conda_file, fetch
 from envbuilder.sources.mirrors import find_sources
+from envbuilder.sources.torch_index import TorchIndex
 from envbuilder.sources.uv_tool import Resolver
 from envbuilder.support import cache, process
 from envbuilder.support.errors import BadInput, Unavailable
@@ -106,8 +107,9 @@ def pack(path: Path, out: Path, reporter: Reporter) -> Packed:
     for local in lock.extras.editables:
         reporter.say(f"note: the code of {local.name} is not locked, so it is not packed. Copy it yourself.")
     glibc, log = load_matrix().specs(lock.stack).glibc, folder.run_logs / "pack.log"
-    pages = sources.torch_pages(
-        lock.stack.torch_cuda, [one.name for one in lock.python if one.source == "pytorch"]
+    index = TorchIndex(sources, lock.stack.torch_cuda)
+    pages = (
+        index.find_links(names) if (names := [p.name for p in lock.python if p.source == "pytorch"]) else {}
     )
     beside = tempfile.TemporaryDirectory(prefix=".pack-", dir=out.parent)
     with beside as name, folder.exclusive(reporter), cache.in_use():

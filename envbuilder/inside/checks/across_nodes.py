@@ -63,7 +63,7 @@ def _best_rate(context: Context, group: Any = None) -> float:
         best, spent = max(best, 4 * count / seconds), spent + seconds
         if spent > _MEASURE_SECONDS:
             break
-    return best * 2 * (size - 1) / size
+    return float(best * 2 * (size - 1) / size)
 
 
 def _gpu_speed(context: Context) -> Details:
