@@ -12,7 +12,7 @@ from typing import IO
 
 from envbuilder import host
 from envbuilder.certificate.model import Subject
-from envbuilder.certify.targets import Launch, Target
+from envbuilder.certify.targets import Launch, Target, python_path
 from envbuilder.image import apptainer, build, engine
 from envbuilder.image.engine import SHARED_MEMORY, Image
 from envbuilder.image.render import base_of, check_reference
@@ -157,7 +157,8 @@ class _Sif:
         self, arguments: Sequence[str], *, folders: Sequence[Path], variables: Mapping[str, str]
     ) -> Launch:
         options = [*(["--nv"] if host.gpu_present() else []), f"--pwd={_working_folder(folders)}"]
-        settings = {f"APPTAINERENV_{name}": value for name, value in _variables(variables).items()}
+        passed_on = {**_variables(variables), **python_path()}  # as a plain `apptainer exec` does
+        settings = {f"APPTAINERENV_{name}": value for name, value in passed_on.items()}
         command: list[str | Path] = [*self.start, *options, *_mounts(folders), self.path, _python(self.lock)]
         return Launch([*command, *arguments], {**_without_overlays(), **settings})
 

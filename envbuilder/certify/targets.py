@@ -48,12 +48,16 @@ class _Local:
         return Launch([self.executable, *arguments], {**self.env, **variables})
 
 
+def python_path() -> dict[str, str]:
+    """The user's, with absolute paths: the checks run in folders of their own."""
+    given = os.environ.get("PYTHONPATH")
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, given.split(os.pathsep)))} if given else {}
+
+
 def environment(prefix: Path, lock: Lock) -> Target:
     """An environment that envbuilder made, activated."""
     prefix = prefix.resolve()
-    ambient = dict(os.environ)  # all of it, as `run` does
-    if ambient.get("PYTHONPATH"):  # the checks run in folders of their own
-        ambient["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, ambient["PYTHONPATH"].split(os.pathsep)))
+    ambient = {**os.environ, **python_path()}  # all of it, as `run` does
     return _Local(Subject(kind="environment"), lock, prefix / "bin" / "python", activated(prefix, ambient))
 
 
@@ -63,5 +67,5 @@ def interpreter(python: Path) -> Target:
     if not (python.is_file() and os.access(python, os.X_OK)):
         raise BadInput(f"{python} is not a program that can be run.")
     path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-    env = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+    env = {**os.environ, **python_path(), "PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     return _Local(Subject(kind="interpreter"), None, python, env)

@@ -201,15 +201,20 @@ def _load_cxx_runtime(prefix: str) -> None:
 def on_start() -> None:
     prefix, active = os.path.realpath(_own_prefix()), os.environ.get(ACTIVE)
     is_active = bool(active and os.path.realpath(active) == prefix)
+    theirs = os.environ.get("LD_LIBRARY_PATH")
     for link in {_own_prefix(), active if active and is_active else prefix} - {prefix}:
         _stay_in(prefix, link)
+    if not is_active:  # or else whatever the user set since then stays
+        _activate_self(prefix)
+    if theirs and theirs != os.environ["LD_LIBRARY_PATH"]:
+        _restart_if_hidden(theirs)
     hold(prefix)
     _load_cxx_runtime(prefix)
     _default_targets(prefix)
     _serve_any_user(prefix)
-    if is_active:
-        return  # whatever the user set since then stands
-    theirs = os.environ.get("LD_LIBRARY_PATH")
+
+
+def _activate_self(prefix: str) -> None:
     for name, value in variables(prefix, os.environ).items():
         if value is None:
             os.environ.pop(name, None)
@@ -217,8 +222,6 @@ def on_start() -> None:
             os.environ[name] = value
     if sys.prefix != sys.base_prefix:  # a venv on top keeps its own `python` first
         os.environ["PATH"] = _ahead([f"{sys.prefix}/bin"], os.environ["PATH"])
-    if theirs:
-        _restart_if_hidden(theirs)
     user_site = getattr(sys.modules.get("site"), "USER_SITE", None)
     own_site = prefix + os.path.dirname(__file__)[len(_own_prefix()) :]
     if user_site in sys.path and own_site in sys.path:  # ~/.local, and whatever its .pth files added

@@ -29,6 +29,7 @@ from envbuilder.support.errors import EnvbuilderError, Refused
 from envbuilder.support.progress import Reporter, Step
 
 Json = dict[str, Any]
+_OWN_FOLDERS = ("as-shipped", "binaries", "bytecode", "executable")  # the installer's, in the wheel cache
 _step: ContextVar[Step] = ContextVar("step")
 
 
@@ -156,6 +157,12 @@ def install(
         plan |= {part: [p for p in plan[part] if p not in old[part]] for part in ("wheels", "sources")}
         plan |= {"conda": [], "remove": gone}
     installer.vouched = drift.untouched_files()
+    for name in (
+        _OWN_FOLDERS if installer.group_cache else ()
+    ):  # at once: another user's make may be running too
+        (cache.part("wheels") / name).mkdir(exist_ok=True)
+        cache.open_to_group(cache.part("wheels") / name)
     installer.install(plan)
     preflight.note_cached(lock)
     drift.remember(prefix)
+    cache.open_all()

@@ -97,8 +97,9 @@ def _seen(package: CondaPackage | PythonPackage) -> Path:
 def note_cached(lock: Lock) -> None:
     """Remember what the cache holds, so that the next estimate need not count it."""
     for path in map(_seen, lock.packages):
-        path.parent.mkdir(exist_ok=True)
-        path.touch()
+        with contextlib.suppress(PermissionError):  # another user's make is just writing it
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
 
 
 def check_disk(lock: Lock, folder: Path, more: int = 0) -> None:

@@ -51,7 +51,7 @@ def open_to_group(*paths: str | Path) -> None:
                     os.chown(path, -1, group)
 
 
-def _open_all() -> None:
+def open_all() -> None:
     for folder in PARTS.values() if others_bits() else ():
         for parent, _, names in os.walk(cache_dir() / folder):
             own = Path(parent).parent.name == "binaries"  # one user's environments link to these
@@ -130,7 +130,7 @@ def in_use(*, alone: bool = False) -> Iterator[None]:
         try:
             yield
         finally:
-            _open_all()
+            open_all()
 
 
 def clear(names: Iterable[str] = PARTS) -> None:

@@ -28,7 +28,9 @@ def templates_dir() -> Path:
 def cache_dir() -> Path:
     import platformdirs
 
-    chosen = os.environ.get("ENVBUILDER_CACHE_DIR")
-    return (
-        Path(os.path.expanduser(chosen)).absolute() if chosen else platformdirs.user_cache_path("envbuilder")
-    )
+    if not (chosen := os.environ.get("ENVBUILDER_CACHE_DIR")):
+        return platformdirs.user_cache_path("envbuilder")
+    folder = Path(os.path.expanduser(chosen)).absolute()
+    # In a place like /tmp, anyone could change the code that the others install.
+    public = os.path.isdir(folder) and folder.stat().st_mode & 0o1002 == 0o1002
+    return folder / f"envbuilder-{os.getuid()}" if public else folder

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from envbuilder.inside import manifest
+from envbuilder.support import cache
 from tests.install.test_isolation import BINARIES, changed, make, modes  # noqa: F401
 
 ADA, BEN, TEAM = 4711, 4712, 4700
@@ -75,6 +76,15 @@ def test_another_users_folder_can_be_checked_and_not_made(tiny, tiny_lock):
 @as_root
 def test_a_low_limit_on_processes(tiny, tiny_lock):
     assert "`ulimit -u`" in run_as(tiny, ADA, "make", "--lock", tiny_lock, code=3, limits=["--nproc=20"])
+
+
+def test_a_cache_in_a_place_like_tmp_is_not_opened_to_strangers(tmp_path, monkeypatch):
+    tmp_path.chmod(0o1777)
+    monkeypatch.setenv("ENVBUILDER_CACHE_DIR", str(tmp_path))
+    with cache.in_use():
+        built = cache.part("built")
+    assert built.parent == tmp_path / f"envbuilder-{os.getuid()}"
+    assert not (built.stat().st_mode | built.parent.stat().st_mode) & 0o002
 
 
 def test_a_space_in_tmpdir(tiny, tiny_lock):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -100,7 +101,7 @@ def test_a_prompt_follows_the_next_make_and_a_script_does_not(made):
     assert shell(made, "bash", script) == [f"{(made.root / 'out/env').resolve()}/bin/python"]
 
 
-@pytest.mark.parametrize("program", ["bash", "sh"])
+@pytest.mark.parametrize("program", ["bash", "sh", *(["zsh"] if shutil.which("zsh") else [])])
 @pytest.mark.parametrize("order", [("out", "venv/bin"), ("venv/bin", "out")])
 def test_activation_nests_with_a_venv_and_shows_in_the_prompt(made, program, order):
     outer = "envbuilder_deactivate" if (program, order[0]) == ("sh", "out") else "deactivate"
