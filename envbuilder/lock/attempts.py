@@ -1,30 +1,34 @@
 """Ask uv until it gives a solution, or a reason that nothing here can mend."""
 
-import contextlib
+import email
 import json
 import re
 import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
 
-from packaging.utils import InvalidSdistFilename, parse_sdist_filename
+from packaging.requirements import Requirement
 
-from envbuilder.lock import sdists
+from envbuilder.lock import sdists, setup_py
 from envbuilder.lock.dates import Dates
 from envbuilder.lock.model import PythonPackage
 from envbuilder.lock.pylock import package_of
+from envbuilder.matrix.packages import load_package
+from envbuilder.matrix.prebuilt import for_cuda
+from envbuilder.matrix.request import name_of
 from envbuilder.sources.download import download
 from envbuilder.sources.failures import failure
 from envbuilder.sources.uv_tool import PylockTable, Resolver
 from envbuilder.support import cache, process
 from envbuilder.support.errors import Refused
 from envbuilder.support.files import write_text
+from envbuilder.support.stack import Stack
 
 NEWER_GLIBCS = ("2.31", "2.35", "2.39")  # those of the long-lived distributions, which wheels are built on
-_UNBUILDABLE = re.compile(r"Failed to (?:download and )?build `([\w.-]+)(?:==([^`]+)| @ (?!git\+)([^`]+))`")
+_UNBUILDABLE = re.compile(r"Failed to (?:download and )?build `([\w.-]+)(?:==([^`]+)| @ ([^`]+))`")
 _COMPILED = (".c", ".cc", ".cpp", ".cu", ".pyx", ".rs", ".f", ".f90")
 
 
@@ -48,6 +52,9 @@ class SourceFacts(NamedTuple):
     declared: bool  # uv cannot run its setup.py, and is told `to_run`
 
 
+_described: dict[tuple[str | None, ...], SourceFacts] = {}  # so that one command clones a repository once
+
+
 def _cached_facts() -> dict[tuple[str, str], SourceFacts]:
     found = [
         SourceFacts(*json.loads(path.read_text())) for path in cache.part("sources").glob("needs-1/*.json")
@@ -58,11 +65,14 @@ def _cached_facts() -> dict[tuple[str, str], SourceFacts]:
 class Attempts:
     """What one try teaches, such as a source package's needs or a later date, holds for the next."""
 
-    def __init__(self, resolver: Resolver) -> None:
-        self.resolver, self.dates = resolver, Dates()
+    def __init__(self, resolver: Resolver, stack: Stack) -> None:
+        self.resolver, self.stack, self.dates = resolver, stack, Dates()
         self._facts = _cached_facts()
         self._unbuilt: set[str] = set()
-        resolver.declared |= {key: facts.to_run for key, facts in self._facts.items() if facts.declared}
+        self._addresses: dict[str, str] = {}
+        for facts in self._facts.values():
+            if facts.declared:
+                self._tell_uv(facts)
 
     def solve(
         self,
@@ -72,6 +82,7 @@ class Attempts:
         options: Sequence[str] = (),
     ) -> list[PylockTable]:
         resolver, dates, raised = self.resolver, self.dates, self.resolver.raised
+        self._note_addresses(requirements)
         while True:
             found = resolver.attempt(
                 requirements,
@@ -108,13 +119,40 @@ class Attempts:
         )
 
     def _declare_unbuilt(self, name: str, version: str | None, url: str | None) -> None:
+        """Where nothing can be declared, uv's first error stands."""
         if version:
             self.declare(name, version)
             return
-        with contextlib.suppress(InvalidSdistFilename):  # then it is no sdist, and the first error stands
-            version = str(parse_sdist_filename(unquote(urlsplit(url or "").path).rpartition("/")[2])[1])
-            entry = {"name": name, "version": version, "archive": {"url": url}}
-            self.examine(*package_of(entry, self.resolver), declare=True)
+        # With any version declared, uv finds the commit or the file and runs nothing.
+        alone = replace(self.resolver, declared={(name, "0"): ()})
+        found = alone.attempt([f"{name} @ {self._addresses.get(name, url)}"], options=["--no-deps"])
+        if isinstance(found, process.Finished):
+            return
+        package, url = package_of({**found[0], "version": "0"}, self.resolver)
+        key = package.sha256, package.subdirectory, self.stack.torch, self.stack.torch_cuda
+        facts = _described[key] = _described.get(key) or self._read(package, url, describe=True)
+        if facts.version != package.version:
+            self._facts[name, facts.version] = facts
+            self._tell_uv(facts)
+
+    def _tell_uv(self, facts: SourceFacts) -> None:
+        needs = facts.to_run
+        if load_package(facts.name).follows_cuda:
+            needs = [
+                for_cuda(self.stack, name_of(need)) + need[len(Requirement(need).name) :] for need in needs
+            ]
+        self.resolver.declared[facts.name, facts.version] = needs
+
+    def _note_addresses(self, requirements: Sequence[str]) -> None:
+        """uv would apply what is known of PyPI's releases to a fork of the same name."""
+        for found in map(Requirement, (text for text in requirements if "@" in text)):
+            if found.url and (name := name_of(found.name)) not in self._addresses:
+                self._addresses[name] = found.url
+                for key in [key for key in self._facts if key[0] == name]:
+                    self.resolver.declared.pop(key, None)
+
+    def facts(self, package: PythonPackage) -> SourceFacts:
+        return self._facts[package.name, package.version]
 
     def examine(self, package: PythonPackage, url: str, *, declare: bool = False) -> SourceFacts:
         key = package.name, package.version
@@ -123,7 +161,7 @@ class Attempts:
             facts = self._read(package, url)
         facts = facts._replace(declared=declare or key in self.resolver.declared)
         if facts.declared:
-            self.resolver.declared[key] = facts.to_run
+            self._tell_uv(facts)
         if facts != known and package.source == "pypi":  # a fork may have the same name and version
             write_text(
                 cache.part("sources") / f"needs-1/{package.name}-{package.version}.json", json.dumps(facts)
@@ -131,18 +169,26 @@ class Attempts:
         self._facts[key] = facts
         return facts
 
-    def _read(self, package: PythonPackage, url: str) -> SourceFacts:
-        sources, compiled = self.resolver.sources, False
+    def _read(self, package: PythonPackage, url: str, *, describe: bool = False) -> SourceFacts:
+        sources, log, version = self.resolver.sources, self.resolver.log, package.version
         with tempfile.TemporaryDirectory(prefix="envbuilder-") as scratch:
             if package.source == "git":
-                top = sdists.check_out(package, Path(scratch), sources, self.resolver.log)
+                top = sdists.check_out(package, Path(scratch), sources, log)
+                compiled = any(path.suffix.lower() in _COMPILED for path in top.rglob("*"))
             else:
                 archive = download(url, package.filename, package.sha256, sources)
-                top = sdists.unpack(archive, Path(scratch), metadata_only=True)
+                top = sdists.unpack(archive, Path(scratch), metadata_only=not describe)
                 compiled = archive.suffix == ".zip" or _has_code_to_compile(archive)
             project = top / (package.subdirectory or "")
-            needs = sdists.runtime_needs(project), sdists.build_needs(project)
-        return SourceFacts(package.name, package.version, package.sha256, *needs, compiled, declared=False)
+            to_run, to_build = sdists.runtime_needs(project), sdists.build_needs(project)
+            if describe and (project / "PKG-INFO").is_file():
+                version = email.message_from_bytes((project / "PKG-INFO").read_bytes()).get(
+                    "Version", version
+                )
+            elif describe and (project / "setup.py").is_file():
+                version, to_run, more = setup_py.describe(package.name, project, self.stack, log)
+                to_build += more
+        return SourceFacts(package.name, version, package.sha256, to_run, to_build, compiled, declared=False)
 
 
 def _has_code_to_compile(archive: Path) -> bool:

@@ -187,7 +187,7 @@ class Choice:
     def _probe(self, stack: Stack, narrowed: Mapping[str, str]) -> dict[str, str]:
         """The stack's versions that the extras take when they choose first. The rules stand in for their metadata."""
         request, resolver = self._narrowed(narrowed), self.solver.resolver(stack)
-        attempts = Attempts(resolver)
+        attempts = Attempts(resolver, stack)
         attempts.dates = self.dates.freeing((*FIXED, *project_facts().followers))
         resolver.excluded = COMPANIONS  # each torch has its own, so they would always choose the newest
         use_extras(resolver, self.extras)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from envbuilder.lock.compiled import CompiledExtras, build_needs
 from envbuilder.lock.conda import CondaLayer, solve_conda
 from envbuilder.lock.dates import Dates
-from envbuilder.lock.model import Lock, OpSettings
+from envbuilder.lock.makers_wheels import MakersWheels
+from envbuilder.lock.model import Lock, OpSettings, PythonPackage
 from envbuilder.lock.pins import Pins, read_pins
 from envbuilder.lock.pylock import glibc_floor
 from envbuilder.lock.wheels import WheelSolve
@@ -84,7 +86,7 @@ class Solver:
     ) -> tuple[Lock, list[str]]:
         """The lock, and notes for the user. `known` are packages that it will have, besides those named."""
         specs, pins = self.matrix.specs(stack), read_pins(stack.id) if self.use_pins else Pins({})
-        needs = _from_conda({*known, *map(name_of, extras.wheels)})
+        needs = _from_conda({*known, *map(name_of, extras.wheels)}, extras)
         wheels = WheelSolve(stack, specs, self.resolver(stack), pins.python)
 
         def solve_conda_layer() -> None:
@@ -102,14 +104,26 @@ class Solver:
                 "constraints": (*extras.constraints, *hints.constraints),
             }
         )
+
+        def again(constraints: Sequence[str]) -> dict[str, PythonPackage]:
+            narrowed = asked.model_copy(update={"constraints": (*asked.constraints, *constraints)})
+            return wheels.solve_extras(narrowed, dates, preferences)
+
+        makers = MakersWheels(stack, wheels.own["torch"], wheels.resolver, self.host.glibc)
+        compiled = CompiledExtras(makers, again, hints.previous, hints.kept())
         if extras != Extras() or hints != Hints() or not agreed:
             preferences = {**hints.kept(), **hints.keep, **hints.prefer}
             packages = wheels.solve_extras(asked, dates, preferences, pythons)
-            if set(_from_conda(packages)) - set(needs):
+            if set(_from_conda(packages, extras)) - set(needs):
                 return self.solve(stack, extras, dates, hints, pythons, {*known, *packages})
+            packages = compiled.settle(packages, wheels.own)
         python = wheels.finish(packages, extras)
+        sources = [wheels.attempts.facts(p) for p in python if not p.is_wheel and p.name not in wheels.own]
+        if any(facts.compiled for facts in sources):  # so that a compile can be resumed
+            with_cache = extras.model_copy(update={"exported": (*extras.exported, "ccache")})
+            conda = self._conda_layer(stack, with_cache, needs, pins, hints)
         numpy = packages["numpy"].version if "numpy" in packages else conda.versions.get("numpy", stack.numpy)
-        glibc, needing = glibc_floor(python, specs.glibc)
+        glibc, needing = compiled.glibc_floor(*glibc_floor(python, specs.glibc), specs.glibc)
         lock = Lock(
             stack=stack.model_copy(update={"numpy": numpy}),  # an extra may move it
             extras=extras,
@@ -117,10 +131,11 @@ class Solver:
             conda=conda.beside(packages),
             python=python,
             glibc=glibc,
+            build_needs={facts.name: build_needs(facts, conda.packages) for facts in sources},
             as_of=wheels.attempts.dates.day,
         )
         pins.verify(lock)
-        notes = [*conda.notes, *wheels.notes]
+        notes = [*conda.notes, *wheels.notes, *compiled.notes]
         if glibc:
             notes.append(
                 f"this lock needs glibc {glibc}, not {specs.glibc}, for the wheel of {', '.join(needing)}"
@@ -128,8 +143,11 @@ class Solver:
         return lock, notes
 
 
-def _from_conda(names: Collection[str]) -> list[str]:
-    return sorted({spec for name in names for spec in load_package(name).conda})
+def _from_conda(names: Collection[str], extras: Extras) -> list[str]:
+    """Of "a or b" the first is taken, unless the user has named one."""
+    named = set(map(name_of, (*extras.conda, *extras.exported, *extras.wheels)))
+    choices = [text.split(" or ") for name in names for text in load_package(name).conda]
+    return sorted({specs[0] for specs in choices if len(specs) == 1 or named.isdisjoint(map(name_of, specs))})
 
 
 def _with_commits(extras: Extras, hints: Hints) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ class WheelSolve:
 
     def __init__(self, stack: Stack, specs: Specs, resolver: Resolver, pins: Sequence[str]) -> None:
         self.stack, self.specs, self.resolver, self.pins = stack, specs, resolver, pins
-        self.attempts = Attempts(resolver)
+        self.attempts = Attempts(resolver, stack)
         self.conda = CondaLayer(())
         self.own: Packages = {}
         self.notes: list[str] = []

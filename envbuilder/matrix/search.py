@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from envbuilder.matrix.catalog import SUFFIXES, Base, Catalog, base_of, distance, facts_of
 from envbuilder.matrix.gpus import ascending
 from envbuilder.matrix.packages import load_package
-from envbuilder.matrix.request import accepts, exact, overlap, specified
+from envbuilder.matrix.prebuilt import would_compile
+from envbuilder.matrix.request import accepts, exact, name_of, overlap, specified
 from envbuilder.matrix.rules import NO_TOOLCHAIN, Facts, Limit, Problem, Rules
 from envbuilder.matrix.stack import Extras
 from envbuilder.matrix.versions import key, minor
@@ -146,7 +147,13 @@ class Search:
             if all(accepts(field, spec, getattr(row, field)) for field, spec in asked.items())
             and ("torch" in asked or not self.failed(row.id))
         }
-        return sorted(bases, key=lambda base: (_tier(base), self._lateness(base), base not in fitting))
+        wheels = [text for text in self.extras.wheels if load_package(name_of(text)).prebuilt]
+
+        def rank(base: Base) -> tuple[object, ...]:
+            compiles = len(would_compile(base.torch, base.torch_cuda, wheels))
+            return _tier(base), self._lateness(base), base not in fitting, compiles
+
+        return sorted(bases, key=rank)
 
     def _start(self, base: Base) -> dict[str, str]:
         machine = self.machine

@@ -73,6 +73,8 @@ class Resolver:
                 "requirements.in": "\n".join(requirements),
                 "stack.txt": "\n".join(constraints),
                 "uv.toml": f"override-dependencies = {json.dumps(list(self.forced))}\n"
+                # To read a setup.py, uv would download the newest torch. Failing, it is told what that says.
+                + 'build-constraint-dependencies = ["torch<0"]\n'
                 + f"exclude-dependencies = {json.dumps(list(self.excluded))}\n"
                 + "".join(
                     f"[[dependency-metadata]]\nname = {json.dumps(package)}\n"

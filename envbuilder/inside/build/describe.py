@@ -37,7 +37,7 @@ class _StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> Any:
         module = MagicMock(
-            __name__=spec.name, __path__=[], __file__=f"{spec.name}/__init__.py", __spec__=spec
+            __name__=spec.name, __path__=[spec.name], __file__=f"{spec.name}/__init__.py", __spec__=spec
         )
         module.configure_mock(**self.given.get(spec.name, {}))
         return module
@@ -77,6 +77,8 @@ def main(project: str, out: str, *versions: str) -> None:
     def setup(**given: Any) -> None:
         found = setuptools.Distribution({key: given[key] for key in _METADATA if key in given})
         found.parse_config_files()
+        if versions and not found.metadata.version:
+            sys.exit("its version comes from a setuptools plug-in")
         extensions = given.get("ext_modules") or ()
         facts = {
             "version": str(found.get_version()),

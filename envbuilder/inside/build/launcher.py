@@ -23,6 +23,8 @@ def without(words: list[str], options: tuple[str, ...]) -> list[str]:
 
 def arguments(settings: dict[str, Any], words: list[str]) -> list[str]:
     words = [settings["swaps"].get(word, word) for word in words if not word.startswith(settings["rpath"])]
+    if any(word.startswith("-DTORCH_EXTENSION_NAME") for word in words):  # torch's headers refuse older ones
+        words = ["-std=c++17" if word in ("-std=c++11", "-std=c++14") else word for word in words]
     if not settings["nvcc"]:
         return [*(settings["linking"] if "-shared" in words else ()), *words]
     words = without(words, _THREADS)  # each thread takes the memory of a whole job
