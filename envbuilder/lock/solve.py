@@ -15,6 +15,7 @@ from envbuilder.lock.pins import Pins, read_pins
 from envbuilder.lock.pylock import glibc_floor
 from envbuilder.lock.wheels import WheelSolve
 from envbuilder.matrix import Extras, Matrix
+from envbuilder.matrix.libraries import recorded_versions
 from envbuilder.matrix.packages import load_package
 from envbuilder.matrix.request import name_of
 from envbuilder.sources.mirrors import Sources
@@ -112,7 +113,8 @@ class Solver:
         makers = MakersWheels(stack, wheels.own["torch"], wheels.resolver, self.host.glibc)
         compiled = CompiledExtras(makers, again, hints.previous, hints.kept())
         if extras != Extras() or hints != Hints() or not agreed:
-            preferences = {**hints.kept(), **hints.keep, **hints.prefer}
+            recorded = {} if dates.day else recorded_versions(self.matrix.folder, stack.torch)
+            preferences = {**recorded, **hints.kept(), **hints.keep, **hints.prefer}
             packages = wheels.solve_extras(asked, dates, preferences, pythons)
             if set(_from_conda(packages, extras)) - set(needs):
                 return self.solve(stack, extras, dates, hints, pythons, {*known, *packages})
