@@ -72,7 +72,7 @@ class GpuNames:
         for length in range(len(words), 0, -1):
             whole = "".join(words[:length])
             names = (whole, re.sub(r"(?<=\d)(?:ti|super|d)$", "", whole))
-            for spelling in (line + name for name in names for line in ("", "rtx", "gtx", "quadro")):
+            for spelling in (line + name for name in names for line in ("", "rtx", "gtx")):
                 if spelling in gpus:
                     return gpus[spelling]
         squeezed = "".join(words)

@@ -1,5 +1,6 @@
 """Where the checks run on each kind of host, and how many at a time. These need the driver, and no torch."""
 
+import fcntl
 import shutil
 import subprocess
 import sys
@@ -141,6 +142,13 @@ def test_a_rehearsal_is_never_recorded(tiny, driver_only):
     assert "rehearsal" in done.stdout
     assert "no certificate that counts" in done.stderr
     assert not (tiny.matrices / "results").exists()
+
+
+def test_a_gpu_that_another_process_holds_is_passed_over(on, driver_only):
+    with (driver_only.folder / uuid(0)).open("w") as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        details = on(Gpu(exclusive=True), Gpu("8.0", exclusive=True))["look"].details
+    assert (details["used"], details["visible"]) == (["8.0"], "1,0")
 
 
 def test_little_shared_memory_is_noted_where_there_are_two_gpus(monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import shutil
+import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,21 @@ class Device(NamedTuple):
     exclusive: bool
 
 
+def _free_by_nvml(identity: bytes) -> int | None:
+    """It needs no context, whose hundreds of megabytes could be the end of someone's job on a full GPU."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    handle, memory = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()  # total, free, used
+    failed = (
+        nvml.nvmlInit_v2()
+        or nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.UUID(bytes=identity)}".encode(), ctypes.byref(handle))
+        or nvml.nvmlDeviceGetMemoryInfo(handle, memory)
+    )
+    return None if failed else int(memory[1])
+
+
 def _devices() -> list[Device]:
     cuda = ctypes.CDLL("libcuda.so.1")
 
@@ -34,7 +50,7 @@ def _devices() -> list[Device]:
             raise OSError(f"CUDA error {error}")
         return answer.value
 
-    def free_bytes(device: int) -> int:
+    def free_in_context(device: int) -> int:
         """0 where not even a context fits, or another process has the GPU to itself."""
         context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
         if not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
@@ -49,7 +65,11 @@ def _devices() -> list[Device]:
             ask(cuda.cuDeviceGetAttribute, attribute, device)
             for attribute in (_MAJOR, _MINOR, _COMPUTE_MODE, _DOMAIN, _BUS, _DEVICE)
         )
-        return Device(number, f"{major}.{minor}", tuple(address), free_bytes(device), bool(mode))
+        identity = ctypes.create_string_buffer(16)
+        cuda.cuDeviceGetUuid_v2(identity, device)
+        free = None if mode else _free_by_nvml(identity.raw)  # which knows no MIG slice by that name
+        free = free_in_context(device) if free is None else free
+        return Device(number, f"{major}.{minor}", tuple(address), free, bool(mode))
 
     cuda.cuInit(0)
     return [describe(number) for number in range(ask(cuda.cuDeviceGetCount))]

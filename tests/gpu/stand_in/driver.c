@@ -106,6 +106,12 @@ int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
     return 0;
 }
 
+int cuDeviceGetUuid_v2(unsigned char* bytes, int device) {
+    memset(bytes, 0, 16);
+    bytes[3] = visible[device] - all;
+    return 0;
+}
+
 int cuCtxSetCurrent(void* context) { current = context ? (Gpu**)context - visible : 0; return 0; }
 int cuCtxGetCurrent(void** context) { *context = &visible[current]; return 0; }
 int cuCtxGetDevice(int* device) { *device = current; return 0; }
