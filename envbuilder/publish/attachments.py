@@ -7,7 +7,8 @@ SHA-256. The tag keeps it from garbage collection, and leads to the file with no
 import re
 from dataclasses import dataclass
 
-from envbuilder.publish.registry import BYTES, CONFIG, MANIFEST, Manifest, Registry, Rejected, describe
+from envbuilder.image.oci import BYTES, CONFIG, MANIFEST, Manifest, describe
+from envbuilder.publish.registry import Registry, Rejected
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from envbuilder.certificate.model import Certificate
 from envbuilder.certify import containers
 from envbuilder.image import engine, labels, layers
 from envbuilder.image.build import LOCAL_NAME, fixed_tag
+from envbuilder.image.oci import Manifest, describe, packed
+from envbuilder.image.sbom import sbom
 from envbuilder.lock.file import LOCK_NAME, read_lock
 from envbuilder.lock.model import NATIVE, Lock
 from envbuilder.publish.attachments import CERTIFICATE, SBOM, attach, tag_referrers
 from envbuilder.publish.reference import Repository
-from envbuilder.publish.registry import Manifest, Registry, Rejected, describe
-from envbuilder.publish.sbom import sbom
+from envbuilder.publish.registry import Registry, Rejected
 from envbuilder.publish.signing import Cosign
-from envbuilder.publish.upload import upload
 from envbuilder.support.errors import BadInput, Refused, Unavailable
 from envbuilder.support.progress import Reporter
 from envbuilder.workflow.folder import CERTIFICATE as CERTIFICATE_FILE
@@ -90,13 +90,20 @@ def _published(registry: Registry, claim: _Claim) -> Manifest | None:
     return manifest if manifest.config_digest == claim.config_digest else None
 
 
-def _upload(registry: Registry, claim: _Claim, reporter: Reporter) -> Manifest:
+def _upload(registry: Registry, image: engine.Image, reporter: Reporter) -> Manifest:
+    """With no tag. `docker push` would write one, before a certificate can refer to the image."""
+    with reporter.step("Upload the layers") as step, packed(image, step) as (manifest, blobs):
+        registry.put(manifest, None, *blobs)
+    return manifest
+
+
+def _upload_with_sbom(registry: Registry, claim: _Claim, reporter: Reporter) -> Manifest:
     if registry.denial and not registry.tags and not engine.find(claim.config_digest, claim.stack_id):
         raise registry.denial  # the repository may well have the image
     image, lock = _local(claim)
     bill = sbom(lock, claim.config_digest, image.labels)
     registry.check_writable(bill)
-    manifest = upload(registry, image, claim.stack_id, reporter)
+    manifest = _upload(registry, image, reporter)
     attach(registry, manifest, SBOM, bill)
     return manifest
 
@@ -130,7 +137,7 @@ def _publish(
 ) -> Pushed:
     base = _base(claim) if with_base else None
     earlier = _published(registry, claim)
-    manifest = earlier or _upload(registry, claim, reporter)
+    manifest = earlier or _upload_with_sbom(registry, claim, reporter)
     with reporter.step("Attach the certificate" + (", and sign" if cosign else "")):
         if earlier:
             tag_referrers(registry, manifest.digest, SBOM)
@@ -146,11 +153,7 @@ def _publish(
     tags.append(fixed_tag(claim.stack_id, claim.config_digest))
     if not earlier:
         registry.put(manifest, tags[-1])
-    moved = (
-        _move(registry, upload(registry, base[0], claim.stack_id, reporter), base[1], reporter)
-        if base
-        else []
-    )
+    moved = _move(registry, _upload(registry, base[0], reporter), base[1], reporter) if base else []
     repository = registry.repository
     return Pushed(
         image=repository.at(manifest.digest),

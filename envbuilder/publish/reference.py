@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from envbuilder.image.oci import DIGEST
 from envbuilder.support.errors import BadInput
 
-DIGEST = r"sha256:[0-9a-f]{64}"
 TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _LABEL = r"[A-Za-z0-9][A-Za-z0-9-]{0,62}"
 _HOST = rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::(?:[1-5]?[0-9]{{1,4}}|6[0-5][0-9]{{3}}))?"

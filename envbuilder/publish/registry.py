@@ -1,35 +1,29 @@
 """One repository, read and written through oras, with the log-in and the trust that Docker has for it."""
 
-import contextlib
-import hashlib
 import json
 import os
 import re
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from envbuilder.image import engine
+from envbuilder.image.oci import BYTES, CONFIG, Manifest, describe, write_layout
 from envbuilder.inside import stall
 from envbuilder.publish import oras
-from envbuilder.publish.reference import DIGEST, TAG, Repository
+from envbuilder.publish.reference import TAG, Repository
 from envbuilder.sources.site_settings import ca_bundle
 from envbuilder.support import process
 from envbuilder.support.errors import Refused, Unavailable
 from envbuilder.support.files import MEBIBYTE
 
-Json = dict[str, Any]
-
 CERTIFICATES = Path("/etc/docker/certs.d")
-MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-CONFIG = "application/vnd.oci.image.config.v1+json"
-BYTES = "application/octet-stream"
 _SIZE_LIMIT = 4 * MEBIBYTE
 _ATTEMPTS = 3
 _PATIENCE = 10  # times a download's: a registry may hash a whole layer before it answers
 _ABSENT = re.compile(r"(?i)not found$|(name|manifest|blob) unknown|status code 404")
-_DENIED = re.compile(r"(?i)status code 40[13]|(unauthorized|denied):|credential (not found|required)")
+_DENIED = re.compile(
+    r"(?i)status code 40[13]|(unauthorized|denied|forbidden):|credential (not found|required)"
+)
 _REJECTED = re.compile(r"Error response from registry(?!.*status code 5)")
 
 
@@ -43,41 +37,6 @@ class Denied(Rejected):
 
 class Absent(Rejected):
     pass
-
-
-def describe(media_type: str, body: bytes) -> Json:
-    return {
-        "mediaType": media_type,
-        "digest": f"sha256:{hashlib.sha256(body).hexdigest()}",
-        "size": len(body),
-    }
-
-
-@dataclass(frozen=True)
-class Manifest:
-    body: bytes
-
-    @classmethod
-    def of(cls, **fields: object) -> "Manifest":
-        return cls(json.dumps({"schemaVersion": 2, "mediaType": MANIFEST, **fields}).encode())
-
-    @property
-    def digest(self) -> str:
-        return str(describe(MANIFEST, self.body)["digest"])
-
-    @property
-    def blobs(self) -> list[Json]:
-        """The config, then the layers. Empty for anything that is not an image's or an artifact's manifest."""
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            fields = json.loads(self.body)
-            blobs = [fields["config"], *fields["layers"]]
-            if all(re.fullmatch(DIGEST, blob["digest"]) for blob in blobs):
-                return blobs
-        return []
-
-    @property
-    def config_digest(self) -> str | None:
-        return self.blobs[0]["digest"] if self.blobs else None
 
 
 def _may_be_plain(host: str) -> bool:
@@ -118,18 +77,11 @@ class Registry:
         said = next(iter(re.findall(r"(?m)^Error.*", finished.output)), engine.last_line(finished))[:600]
         message = f"{self.repository}: {'the transfer stalled' if finished.timed_out else said}"
         if _DENIED.search(said):
-            raise Denied(
-                message, hint=f"Run `docker login {host}`, as an account that may use this repository."
-            )
-        if _ABSENT.search(said):
-            raise Absent(message)
-        if _REJECTED.search(said):
-            raise Rejected(message)
-        if "x509" in said:
-            raise Unavailable(
-                message, hint=f"If it has a CA of its own, put that in {CERTIFICATES / host}/ca.crt."
-            )
-        raise Unavailable(message, hint="Check the registry's name and the network, then run it again.")
+            raise Denied(message, hint=f"Run `docker login {host}`, as an account with access to it.")
+        if _ABSENT.search(said) or _REJECTED.search(said):
+            raise (Absent if _ABSENT.search(said) else Rejected)(message)
+        trust = f"If it has a CA of its own, put that in {CERTIFICATES / host}/ca.crt."
+        raise Unavailable(message, hint=trust if "x509" in said else "Check the name and the network.")
 
     def _look_up(self, *arguments: str | Path) -> str | None:
         try:
@@ -184,18 +136,9 @@ class Registry:
                     raise
 
     def put(self, manifest: Manifest, tag: str | None = None, *blobs: bytes | Path) -> None:
-        """Send a manifest, after those of its blobs that the repository lacks. A file is named by its hash."""
-        with tempfile.TemporaryDirectory(prefix="envbuilder-") as scratch:
-            layout = Path(scratch)
-            (store := layout / "blobs/sha256").mkdir(parents=True)
-            for blob in {manifest.body, *blobs}:
-                if isinstance(blob, Path):
-                    (store / blob.name).symlink_to(blob)
-                else:
-                    (store / hashlib.sha256(blob).hexdigest()).write_bytes(blob)
-            index = {"schemaVersion": 2, "manifests": [describe(MANIFEST, manifest.body)]}
-            (layout / "index.json").write_text(json.dumps(index))
-            (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+        """Send a manifest, after those of its blobs that the repository lacks."""
+        with tempfile.TemporaryDirectory(prefix="envbuilder-") as layout:
+            write_layout(Path(layout), manifest, *blobs)
             target = self.repository.at(tag) if tag else str(self.repository)
             try:
                 self._copy("--from-oci-layout", f"{layout}@{manifest.digest}", target, side="to-")
@@ -210,9 +153,8 @@ class Registry:
             with tempfile.NamedTemporaryFile(buffering=0) as file:
                 file.write(blob)
                 self._oras("blob", "push", str(self.repository), file.name)
-        except (
-            Denied
-        ):  # that command reads first. `cp` asks for a token to push, for which Quay makes the repository.
+        except Denied:
+            # That command reads first. `cp` asks for a token to push, for which Quay makes the repository.
             probe = Manifest.of(config=describe(CONFIG, b"{}"), layers=[describe(BYTES, blob)])
             self.put(probe, None, b"{}", blob)
 

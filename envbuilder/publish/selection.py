@@ -14,14 +14,14 @@ from packaging.utils import canonicalize_name
 from envbuilder import host
 from envbuilder.certificate.evidence import meets, parse_certificate, rank
 from envbuilder.certificate.model import Certificate
+from envbuilder.image.oci import DIGEST
+from envbuilder.image.sbom import lacking_conda
 from envbuilder.lock.ops import load_ops
 from envbuilder.matrix import Hardware, Matrix, Request, Stack, satisfies
 from envbuilder.matrix.request import accepts, parse_driver, requested
 from envbuilder.matrix.versions import key
 from envbuilder.publish.attachments import CERTIFICATE, SBOM, attached
-from envbuilder.publish.reference import DIGEST
 from envbuilder.publish.registry import Registry
-from envbuilder.publish.sbom import lacking_conda
 from envbuilder.publish.signing import Cosign
 from envbuilder.support import process
 from envbuilder.support.errors import BadInput, Refused

@@ -9,8 +9,8 @@ from pathlib import Path
 from envbuilder.certificate.evidence import grade, read_certificate
 from envbuilder.certificate.levels import CHECK_SETS
 from envbuilder.certificate.model import Check, Subject
+from envbuilder.image.oci import CONFIG, MANIFEST, Manifest, describe
 from envbuilder.matrix import Gpu
-from envbuilder.publish.registry import CONFIG, MANIFEST, Manifest, describe
 
 A100, H100 = Gpu(name="NVIDIA A100", capability="8.0"), Gpu(name="NVIDIA H100", capability="9.0")
 LAYER = describe("application/vnd.oci.image.layer.v1.tar+gzip", b"layer")

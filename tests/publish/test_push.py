@@ -13,6 +13,7 @@ import pytest
 
 from envbuilder.certificate.model import Subject
 from envbuilder.image import engine
+from envbuilder.image.oci import CONFIG, MANIFEST
 from envbuilder.inside.layout import IMAGE_PREFIX
 from envbuilder.lock.file import format_lock
 from envbuilder.matrix import Hardware, Request, load_matrix
@@ -20,7 +21,7 @@ from envbuilder.publish.attachments import CERTIFICATE, SBOM, attached
 from envbuilder.publish.pull import pull
 from envbuilder.publish.push import push
 from envbuilder.publish.reference import parse_repository
-from envbuilder.publish.registry import CONFIG, MANIFEST, Registry
+from envbuilder.publish.registry import Registry
 from envbuilder.publish.selection import Criteria, choose
 from envbuilder.publish.signing import Cosign
 from envbuilder.support import process
@@ -210,7 +211,7 @@ def test_a_flag_that_cosigns_help_hides_is_still_given(tmp_path, monkeypatch, re
     assert "--new-bundle-format=false" in (tmp_path / "asked").read_text()
 
 
-def test_layers_that_the_repository_has_are_not_sent_again(image, folder, repository, capsys):
+def test_layers_that_the_repository_has_are_not_sent_again(image, folder, repository, front):
     push(folder(H100), repository, Reporter())
     twin = sh("docker", "import", f"--change=LABEL envbuilder.stack={ROW} twin=1", image.root)
     try:
@@ -218,7 +219,8 @@ def test_layers_that_the_repository_has_are_not_sent_again(image, folder, reposi
         push(folder(H100, subject=subject), repository, Reporter())
     finally:
         sh("docker", "rmi", twin)
-    assert re.findall(r"(\d) of 1 were new", capsys.readouterr().err) == ["1", "0"]
+    layer = Registry(repository).manifest(ROW).blobs[1]["digest"].partition(":")[2]
+    assert sum(method == "PUT" and layer in path for method, path in front.requests) == 1
 
 
 @pytest.mark.slow

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from envbuilder.image.oci import gzipped
 from envbuilder.publish import oras, registry
 from envbuilder.publish.reference import Repository, parse_repository
 from envbuilder.publish.registry import Denied, Registry
-from envbuilder.publish.upload import gzipped
 from envbuilder.support.errors import BadInput, Unavailable
 from tests.image import support
 from tests.image.support import PASSWORD

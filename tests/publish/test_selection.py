@@ -4,10 +4,11 @@ import pytest
 
 from envbuilder import host
 from envbuilder.certificate.model import Check
+from envbuilder.image.oci import describe
+from envbuilder.image.sbom import sbom
 from envbuilder.matrix import Extras, Gpu, Hardware, Request, load_matrix
 from envbuilder.publish.attachments import CERTIFICATE, SBOM, attach
-from envbuilder.publish.registry import Registry, describe
-from envbuilder.publish.sbom import sbom
+from envbuilder.publish.registry import Registry
 from envbuilder.publish.selection import Criteria, choose
 from envbuilder.support.errors import Refused, Unavailable
 from tests.image.support import ROW, conda, small_lock
