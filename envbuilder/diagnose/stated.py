@@ -87,7 +87,7 @@ def contradictory(requirements: dict[str, Requirement]) -> list[str]:
 
 def demands(log: str) -> dict[str, Requirement]:
     """From failed version checks, and from pip's and uv's reports of a conflict."""
-    lower, found = folded(log), {}
+    lower, found = folded(log), dict[tuple[str, str], None]()
     for word, expression in _DEMANDS.items():
         for place in places(lower, word.encode()):
             near = " ".join(log[max(place - 300, 0) : place + 200].split())
