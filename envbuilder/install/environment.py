@@ -23,6 +23,7 @@ from envbuilder.sources import failures
 from envbuilder.sources.download import cached, download
 from envbuilder.sources.mirrors import find_sources
 from envbuilder.sources.rattler_tool import rattler_folder
+from envbuilder.sources.torch_index import TorchIndex
 from envbuilder.sources.uv_tool import Resolver
 from envbuilder.support import cache, process
 from envbuilder.support.errors import EnvbuilderError, Refused
@@ -60,6 +61,8 @@ def _follower(step: Step, reporter: Reporter) -> Callable[[str], None]:
 class HostInstaller(Installer):
     def __init__(self, lock: Lock, prefix: Path, work: Path, logs: Path, reporter: Reporter) -> None:
         self.lock, self.logs, self.reporter, self.sources = lock, logs, reporter, find_sources()
+        if lock.stack.torch_source == "pytorch":
+            self.sources = TorchIndex(self.sources, lock.stack.torch_cuda).for_installer()
         work.mkdir(exist_ok=True)
         super().__init__(
             prefix,
@@ -156,6 +159,11 @@ def install(
         gone = [p["name"] for part in ("wheels", "sources") for p in old[part] if p not in plan[part]]
         plan |= {part: [p for p in plan[part] if p not in old[part]] for part in ("wheels", "sources")}
         plan |= {"conda": [], "remove": gone}
+    for package in lock.python:  # where the index gives no hash, the solve has downloaded the wheel
+        if package.source == "pytorch" and (wheel := cached(package.filename, package.sha256)):
+            installer.files.mkdir(exist_ok=True)
+            (installer.files / package.name).unlink(missing_ok=True)
+            (installer.files / package.name).symlink_to(wheel.parent)
     installer.vouched = drift.untouched_files()
     for name in (
         _OWN_FOLDERS if installer.group_cache else ()

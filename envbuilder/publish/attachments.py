@@ -58,7 +58,7 @@ def attach(registry: Registry, image: Manifest, kind: Kind, body: bytes) -> str:
         }
         config, subject = describe(config_type, b"{}"), describe(MANIFEST, image.body)
         manifest = Manifest.of(**more, config=config, layers=[layer], subject=subject)
-        registry.put(manifest, kind.tag(image.digest, layer["digest"]), b"{}", body)
+        registry.put(manifest, kind.tag(image.digest, str(layer["digest"])), b"{}", body)
         return manifest.digest
 
     try:
