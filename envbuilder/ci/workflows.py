@@ -62,13 +62,13 @@ def _refuse_bad(workflow: Workflow) -> None:
             f"--source takes a path or a URL, not {source!r}: by name, pip would install a stranger's package.",
             hint="For example: --source git+https://example.com/tools/envbuilder.git@v1",
         )
-    for path in filter(None, (workflow.selection.matrix_file, *workflow.scripts)):
+    for path in filter(None, (workflow.selection.project, workflow.selection.matrix_file, *workflow.scripts)):
         if path.is_absolute() or ".." in path.parts:
             raise BadInput(
                 f"A job will not find {path}.",
                 hint="Run this at the top of the repository, with a path from there.",
             )
-        if not path.is_file():
+        if not (path.is_file() or path is workflow.selection.project):
             raise BadInput(f"{path} does not exist.")
     for label in (*workflow.cpu_runner, *workflow.gpu_runner):
         if not _LABEL.fullmatch(label):
@@ -84,7 +84,6 @@ def _refuse_bad(workflow: Workflow) -> None:
 def _render(system: str, template: str, workflow: Workflow, **more: object) -> str:
     _refuse_bad(workflow)
     selection = workflow.selection
-    team = ["--matrix", str(selection.matrix_file)] if selection.matrix_file else []
     checks = [word for script in workflow.scripts for word in ("--check", str(script))]
 
     def words(flags: Sequence[str]) -> str:
@@ -95,7 +94,7 @@ def _render(system: str, template: str, workflow: Workflow, **more: object) -> s
         workflow=workflow,
         again=f"envbuilder matrix ci {system}{words(workflow.flags)}",
         listing=f"envbuilder matrix list{words(selection.flags)}",
-        team=words(team),
+        team=words(selection.make_flags),
         checks=words(checks),
         on_gpu=workflow.level == "certified",
         last="certify" if workflow.level == "certified" else "build",

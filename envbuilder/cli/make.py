@@ -106,8 +106,11 @@ def _print_result(made: "Made", verbose: bool, program: str) -> None:
     print_text(f"\nCertificate: {typed(folder.certificate_file)}")
     if made.image:
         from envbuilder.image.engine import example_command
+        from envbuilder.install.editables import import_roots
 
-        print_text(f"Image:       {made.image}\nRun:         {example_command(made.image)}")
+        print_text(
+            f"Image:       {made.image}\nRun:         {example_command(made.image, import_roots(made.lock))}"
+        )
         print_text(f"Publish:     envbuilder push {typed(folder.root)} REPO")
     else:
         print_text(f"Python:      {typed(folder.env / 'bin/python')}")

@@ -40,6 +40,9 @@ _SELECTORS = {
         list[str] | None,
         typer.Argument(metavar="[PATTERN]...", help="Ids, parts of ids (torch2.4) or globs. Default: all."),
     ],
+    "project": option(
+        "--project", "DIR", "A project to make on each row; alone, its lock. Or give `.`.", Path
+    ),
     "matrix_file": option("--matrix", "FILE", "A team's matrix file.", Path),
     "shard": option("--shard", "K/N", "Only the Kth of N equal parts, from 1."),
     "gpu": option("--gpu", "GPU", "The GPU that will check them: only rows that can run on it."),
@@ -48,15 +51,24 @@ _SELECTORS = {
 }
 
 
-def _select(patterns: list[str] | None, shard: str | None, gpu: str | None, **others: Any) -> "Selection":
+def _select(
+    patterns: list[str] | None, project: Path | None, shard: str | None, gpu: str | None, **others: Any
+) -> "Selection":
     from envbuilder.sweep.rows import Selection
 
+    folders = [text for text in patterns or () if text.startswith(".") or "/" in text]  # no id looks so
+    if len(folders) + bool(project) > 1:
+        raise BadInput("Give one project.")
+    project, patterns = (
+        Path(folders[0]) if folders else project,
+        [text for text in patterns or () if text not in folders],
+    )
     flags = StackFlags(gpus=None if gpu is None else [gpu], **others)
     if refused := flags.matrix().entries().refused:
         Reporter().say(
             f"note: the rules refuse {len(refused)} combination(s). `envbuilder list --matrix FILE` says why."
         )
-    return Selection(flags.matrix(), flags.filter(), patterns or (), flags.matrix_file, shard)
+    return Selection(flags.matrix(), flags.filter(), patterns, flags.matrix_file, shard, project)
 
 
 @app.command("list")

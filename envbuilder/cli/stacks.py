@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from envbuilder.cli.output import Json, print_json, print_text
-from envbuilder.cli.stack_flags import with_project_flags, with_stack_flags
+from envbuilder.cli.stack_flags import with_project_flags
 from envbuilder.support.errors import Refused
 from envbuilder.support.progress import Reporter
 from envbuilder.workflow.options import StackFlags
@@ -83,7 +83,7 @@ def _table(rows: list[dict[str, str]]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-@with_stack_flags
+@with_project_flags
 def list_rows(
     flags: StackFlags,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the whole grid as Markdown.")] = False,

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -196,7 +196,16 @@ def find(digest: str, stack_id: str) -> Image | None:
     return next((image for image in labelled(labels.STACK, stack_id) if config_digest(image) == digest), None)
 
 
-def example_command(reference: str) -> str:
+def example_command(reference: str, code: Sequence[Path] = ()) -> str:
+    """`code` has the folders to import local packages from."""
     gpus = "--gpus all --ulimit memlock=-1 " if host.gpu_present() else ""
     here = '--user "$(id -u):$(id -g)" -v "$PWD:/work" -w /work'
+    paths = {
+        path: Path("/work", path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path
+        for path in code
+    }
+    here += "".join(
+        f" -v {shlex.quote(f'{path}:{path}')}" for path, inside in paths.items() if path == inside
+    )
+    here += f" -e {shlex.quote('PYTHONPATH=' + ':'.join(map(str, paths.values())))}" if code else ""
     return f"docker run --rm {gpus}--shm-size {SHARED_MEMORY} {here} {shlex.quote(reference)} python train.py"

@@ -72,6 +72,15 @@ def _lacking(folder: Path, lock: Lock) -> tuple[list[str], bool]:
     return missing, texts is None or any(need.name == "torch" for need in needs)
 
 
+def import_roots(lock: Lock) -> list[Path]:
+    """For an image, which holds no local code: the folders that make it importable once it is mounted."""
+    folders = (Path(local.path) for local in lock.extras.editables)
+    return [
+        path / "src" if (path / "src").is_dir() and not (path / "src/__init__.py").exists() else path
+        for path in folders
+    ]
+
+
 def require_present(lock: Lock) -> None:
     for local in lock.extras.editables:
         if not any(Path(local.path, name).is_file() for name in ("pyproject.toml", "setup.py", "setup.cfg")):

@@ -69,7 +69,8 @@ class Sweep:
 
     def make(self, row: SweepRow) -> list[str]:
         pins = [] if self.use_pins else ["--no-pins"]
-        return ["make", *row.flags, "--out", str(self.out / row.id), "--update", *pins]
+        update = [] if "--locked" in row.flags else ["--update"]
+        return ["make", *row.flags, "--out", str(self.out / row.id), *update, *pins]
 
     def kept_certificate(self, row: SweepRow) -> Certificate | None:
         """The certificate of an earlier run, if it is for the row as it is today. It needs no network."""

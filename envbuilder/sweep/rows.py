@@ -1,5 +1,6 @@
 """Choose rows of a matrix: by pattern, by shard, and by the GPU that will check them."""
 
+import contextlib
 import math
 import re
 import shlex
@@ -8,9 +9,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from envbuilder.matrix import Extras, Matrix, MatrixRow, Request, Stack, serves
+from envbuilder.matrix import Extras, Matrix, MatrixRow, Request, Stack, satisfies, serves
 from envbuilder.matrix.gpus import ascending
-from envbuilder.support.errors import BadInput
+from envbuilder.support.errors import BadInput, Refused
+from envbuilder.workflow.folder import Folder
+from envbuilder.workflow.options import StackFlags
 
 GITHUB_JOBS = 256  # the most that one job's matrix may have
 
@@ -74,11 +77,23 @@ class Selection:
     patterns: Sequence[str] = ()
     matrix_file: Path | None = None
     shard: str | None = None
+    project: Path | None = None  # every row is made with it. Alone, it is the one row: its own lock.
+
+    @property
+    def is_locked(self) -> bool:
+        return bool(self.project and not self.patterns and not self.matrix_file)
+
+    @property
+    def make_flags(self) -> list[str]:
+        """What `make` and `lock` need besides a row's id."""
+        team = ["--matrix", str(self.matrix_file)] if self.matrix_file else []
+        return [*([str(self.project)] if self.project else []), *team, *["--locked"] * self.is_locked]
 
     @property
     def flags(self) -> list[str]:
         """The same selection, for a command in a workflow."""
         named = {
+            "--project": self.project,
             "--matrix": self.matrix_file,
             "--shard": self.shard,
             "--gpu": ",".join(self.request.gpus),
@@ -88,23 +103,40 @@ class Selection:
         return [*self.patterns, *(str(word) for pair in named.items() if pair[1] for word in pair)]
 
     def _row(self, entry: MatrixRow, capabilities: Sequence[str]) -> SweepRow | None:
-        stack, flags = entry.stack, ["--id", entry.id]
-        flags += ["--matrix", str(self.matrix_file)] if self.matrix_file else []
+        stack, flags = entry.stack, ["--id", entry.id, *self.make_flags]
         if unserved := [gpu for gpu in capabilities if not serves(stack.gpus, gpu)]:
-            if has_own_targets(self.matrix, entry.id):
+            if self.is_locked or has_own_targets(self.matrix, entry.id):
                 return None
             stack = stack.model_copy(update={"gpus": ascending((*stack.gpus, *unserved))})
             flags += ["--gpu", ",".join(stack.gpus)]
         return SweepRow(entry.id, stack, entry.extras, tuple(flags))
 
+    def _with_project(self, project: Path, entries: Sequence[MatrixRow]) -> list[MatrixRow]:
+        if self.is_locked:
+            if not (lock := Folder(project, project=True).read_lock()):
+                raise BadInput(
+                    f"{project} has no lock.", hint=f"Run `envbuilder lock {project}`, and commit it."
+                )
+            return [MatrixRow(id=lock.stack.id, stack=lock.stack, extras=lock.extras)]
+        needs, rows = StackFlags(project).configured.read(), []
+        for entry in entries:
+            with contextlib.suppress(Refused):  # the project's pins rule this row out
+                request = needs.apply(Request(extras=entry.extras), self.matrix.catalog)
+                if satisfies(entry.stack, request):
+                    rows.append(entry.model_copy(update={"extras": request.extras}))
+        return rows
+
     def rows(self) -> list[SweepRow]:
-        narrowed = self.request != Request()
+        narrowed = self.request.model_copy(update={"arguments": ()}) != Request()
         entries = self.matrix.matching(self.request) if narrowed else self.matrix.entries().rows
+        entries = self._with_project(self.project, entries) if self.project else entries
         capabilities = self.matrix.capabilities(self.request)
         rows = {row.id: row for entry in entries if (row := self._row(entry, capabilities))}
         if not rows:
             raise BadInput(
-                "No row suits that GPU, driver and source." if narrowed else "The matrix has no rows."
+                "No row suits that GPU, driver, source and project."
+                if narrowed or self.project
+                else "The matrix has no rows."
             )
         return [rows[row_id] for row_id in choose(list(rows), self.patterns, self.shard)]
 

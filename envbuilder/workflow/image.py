@@ -7,7 +7,7 @@ from envbuilder.certify.plan import check_scripts
 from envbuilder.image import build, engine, render
 from envbuilder.image.context import check_sources
 from envbuilder.inside.layout import IMAGE_PREFIX
-from envbuilder.install import preflight
+from envbuilder.install import editables, preflight
 from envbuilder.install.environment import HostInstaller
 from envbuilder.lock.model import NATIVE
 from envbuilder.sources.mirrors import find_sources
@@ -61,7 +61,7 @@ def make_image(options: MakeOptions, reporter: Reporter) -> Made:
         folder.withdraw_certificate()
         if not checks:
             return Made(folder, lock, image=tag)
-        target = containers.docker_image(image)
+        target = containers.docker_image(image, editables.import_roots(lock) if options.scripts else ())
         certificate = suite.certify(target, reporter=reporter, logs=folder.run_logs, scripts=options.scripts)
         folder.save_certificate(certificate)
         return Made(folder, lock, certificate, image=tag)

@@ -85,10 +85,11 @@ def read_locked(path: Path) -> Locked:
 
 
 def _starting_lock(options: MakeOptions, folder: Folder) -> Path | None:
-    """A project that is made in another folder starts from its own lock."""
+    """A project that is made in another folder starts from its own lock, and with --locked keeps to it."""
     own = folder.lock_file if folder.read_lock() else None  # refuses someone else's
-    projects = options.flags.project and options.flags.project / LOCK_NAME
-    return options.lock_file or own or (projects if projects and projects.exists() else None)
+    path = options.flags.project and options.flags.project / LOCK_NAME
+    projects = path if path and path.exists() else None
+    return options.lock_file or (projects or own if options.locked else own or projects)
 
 
 def plan_for(options: MakeOptions, folder: Folder, host: Hardware, reporter: Reporter) -> LockPlan:
@@ -195,10 +196,10 @@ def _requests(
         return [same]
     own_targets = matrix.catalog.is_id(old.stack.id) and matrix.stack(old.stack.id).gpus != old.stack.gpus
     free = _with_remembered_versions(wanted).model_copy(
-        update={"gpus": gpus if own_targets or request.gpus else ()}
+        update={"gpus": request.gpus or (gpus if own_targets else ())}
     )
     stays = not (moves or options.update) and satisfies(old.stack, request.model_copy(update={"gpus": ()}))
-    return [same, free] if stays else [free]
+    return [same, free] if stays and matrix.check(same, host).ok else [free]
 
 
 def _with_remembered_versions(wanted: Wanted) -> Request:
