@@ -103,12 +103,18 @@ class _Docker:
     subject: Subject
     lock: Lock | None
     image: Image
+    code: Sequence[Path] = ()  # a project's import roots, for its --check scripts
     held: list[IO[str]] = field(default_factory=list)
 
     def python(
         self, arguments: Sequence[str], *, folders: Sequence[Path], variables: Mapping[str, str]
     ) -> Launch:
         lifeline = folders[0] / "lifeline"
+        if self.code:
+            folders, variables = (
+                [*folders, *self.code],
+                {**variables, "PYTHONPATH": ":".join(map(str, self.code))},
+            )
         self.held.append(lifeline.open("w"))
         fcntl.flock(self.held[-1], fcntl.LOCK_EX)
         options = [f"--shm-size={SHARED_MEMORY}", f"--workdir={_working_folder(folders)}", *_mounts(folders)]
@@ -128,11 +134,11 @@ def lock_in(image: Image) -> Lock | None:
     return parse_lock(finished.stdout, "The lock in the image") if finished.stdout else None
 
 
-def docker_image(image: Image) -> Target:
+def docker_image(image: Image, code: Sequence[Path] = ()) -> Target:
     """By its ID, so that a tag which moves meanwhile changes nothing."""
     lock = lock_in(image)
     require_gpu_access(image, _python(lock))
-    return _Docker(Subject(kind="image", image_digest=engine.config_digest(image)), lock, image)
+    return _Docker(Subject(kind="image", image_digest=engine.config_digest(image)), lock, image, code)
 
 
 def made_image(folder: Path) -> Target | None:

@@ -48,12 +48,13 @@ def check_prefix(prefix: Path) -> None:
     if (excess := len(os.fsencode(prefix)) - LONGEST_PREFIX) > 0:
         raise BadInput(
             f"The folder's path is {excess} bytes too long: conda's binaries hold a prefix of limited length.",
-            hint="Choose a shorter --out.",
+            hint="Choose a shorter --out, or set ENVBUILDER_ENVS_DIR to a short path.",
         )
     if unsafe := _UNSAFE.search(str(prefix)):
         raise BadInput(
             f"The folder's path holds {unsafe[0]!r}, which gcc and torch's op builder cannot cope with.",
-            hint="Choose an --out whose full path has only letters, digits and . / + @ = _ -",
+            hint="Choose an --out, or set ENVBUILDER_ENVS_DIR to a folder, whose full path has "
+            "only letters, digits and . / + @ = _ -",
         )
 
 
