@@ -21,6 +21,7 @@ from envbuilder.lock.resolve import resolve
 from envbuilder.lock.solve import Hints, Solver
 from envbuilder.lock.wheels import use_extras
 from envbuilder.matrix import Request
+from envbuilder.matrix.libraries import library_names
 from envbuilder.matrix.packages import load_package
 from envbuilder.matrix.request import exact
 from envbuilder.support import process
@@ -164,7 +165,7 @@ class Mender:
                 continue
             names = [*found.raising, *found.named]
             if package := own.get(check.name):
-                names += [package, *load_package(package).requires]
+                names += [package, *library_names()]  # the cause may be in no frame
             elif check.name.startswith(_SCRIPT):
                 names += self._imported(check.name) or direct
             names = [name for name in dict.fromkeys(names) if name in _versions(self.first)]
