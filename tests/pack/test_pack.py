@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tarfile
 import zipfile
+import zlib
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from envbuilder.pack import archive, runtime
 from envbuilder.sources.mirrors import find_sources
 from tests.support import packages
-from tests.support.tiny import Tiny
+from tests.support.tiny import ROW_FROM_INDEX, Tiny
 
 pytestmark = pytest.mark.slow
 TOOLS = ("cksum", "head", "mkdir", "mv", "rm", "tail", "tar", "uname", "cat")
@@ -28,7 +29,7 @@ def packed(tmp_path_factory):
     tiny.use(tiny.server.url.replace("://", "://me:hunter2secret@"))
     name, data = packages.wheel("ours", "1.0")
     (tiny.home / name).write_bytes(data)
-    tiny.run("lock", "--torch", "2.4", "--with", tiny.home / name, "--out", tiny.home / "stack")
+    tiny.run("lock", "--id", ROW_FROM_INDEX, "--with", tiny.home / name, "--out", tiny.home / "stack")
     answer = tiny.json("pack", tiny.home / "stack", "--out", "first.run")
     tiny.server.close()
     (tiny.home / name).unlink()
@@ -51,6 +52,15 @@ def run(packed, tmp_path):
 
     yield command
     shutil.rmtree(tmp_path)
+
+
+def members(pack):
+    with pack.open("rb") as file:
+        file.seek(8192)
+        with tarfile.open(fileobj=file, mode="r|") as tar:
+            found = {one.name: one.isfile() and zlib.crc32(tar.extractfile(one).read()) for one in tar}
+    with zipfile.ZipFile(pack) as files:
+        return found | {one.filename: one.CRC for one in files.infolist()}
 
 
 def test_several_ranks_make_one_environment_with_no_python_on_path(packed, run, tmp_path):
@@ -79,6 +89,7 @@ def test_the_same_lock_gives_the_same_bytes_from_another_folder_and_umask(packed
         tiny.run("pack", "elsewhere", "--out", "second.run")
     finally:
         os.umask(before)
+    assert members(tiny.root / "second.run") == members(packed.file)
     assert subprocess.run(["cmp", packed.file, tiny.root / "second.run"]).returncode == 0
 
 
@@ -133,8 +144,5 @@ def test_bad_flags_and_other_peoples_files_are_refused(packed, run, tmp_path):
     )
 
 
-def test_the_runtime_stays_small(packed):
-    with packed.file.open("rb") as file:
-        file.seek(8192)
-        with tarfile.open(fileobj=file, mode="r|") as tar:
-            assert len(tar.getnames()) < 2500
+def test_the_runtime_takes_few_files_of_a_quota(packed):
+    assert len(members(packed.file)) < 2500
