@@ -17,7 +17,7 @@ from envbuilder.inside.manifest import sha256_of
 from envbuilder.install import preflight, wheel_cache
 from envbuilder.install.environment import HostInstaller, install
 from envbuilder.install.plan import install_plan
-from envbuilder.lock.file import format_lock
+from envbuilder.lock.file import format_lock, read_lock
 from envbuilder.lock.model import NATIVE, Lock
 from envbuilder.matrix import load_matrix
 from envbuilder.pack import archive, private, runtime
@@ -32,7 +32,7 @@ from envbuilder.support.templates import render
 from envbuilder.workflow.folder import Folder
 from envbuilder.workflow.lock_plan import Locked, LockPlan
 from envbuilder.workflow.make import Made, make
-from envbuilder.workflow.options import MakeOptions
+from envbuilder.workflow.options import MakeOptions, StackFlags
 
 LAUNCHER = "envbuilder"
 _RUNTIME_BYTES = 250e6
@@ -173,7 +173,9 @@ def unpack(file: Path, options: MakeOptions, reporter: Reporter) -> Made:
         folder.store.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="cache-", dir=folder.store) as unused:
             os.environ["ENVBUILDER_CACHE_DIR"] = unused  # a home folder may be full, or read-only
-            options = replace(options, lock_file=here / LOCK_NAME)
+            # With --build-only, this may be a login node, whose own GPU says nothing of the job's.
+            gpus = read_lock(here / LOCK_NAME).stack.gpus if options.build_only else None
+            options = replace(options, flags=StackFlags(gpus=gpus), lock_file=here / LOCK_NAME)
             made = make(options, reporter, functools.partial(_install_from, file))
     except BadInput:
         if not existed and not folder.prefix:

@@ -2,6 +2,9 @@
 
 import pytest
 
+from envbuilder.support.paths import PACKAGE
+from tests.gpu.stand_in import Gpu, Host
+
 pytestmark = pytest.mark.slow
 TRAINING = "node-collectives,node-transport,node-speed,node-zero2,node-zero3"
 
@@ -36,3 +39,17 @@ def test_two_nodes_earn_compiled_through_slurm(certify, real_folder, nodes):
     done = certify(real_folder, "--nodes", "2")
     assert (done.json["level"], done.json["nodes"]) == ("compiled", {"count": 2, "ranks": 2, "via": "srun"})
     nodes.wait_until_idle()
+
+
+@pytest.mark.sweep
+def test_the_gpu_paths_run_on_stand_ins(certify, real_folder, tmp_path):
+    variables = Host(tmp_path / "gpu").add_runtime_of(real_folder / "env").variables(Gpu())
+    variables["PYTHONPATH"] += f":{PACKAGE.parent}"
+    (tmp_path / ".deepspeed_env").write_text(
+        "".join(f"{name}={value}\n" for name, value in variables.items())
+    )
+    (tmp_path / "hostfile").write_text("alder slots=1\nbirch slots=1\n")
+    done = certify(real_folder, "--hostfile", "hostfile", "--only", TRAINING)
+    assert done.checks["node-network"]["details"] == {"interfaces": ["data"]}
+    assert done.checks["node-zero3"]["details"]["backend"] == "nccl"
+    assert "reduce_scatter" in done.checks["node-collectives"]["details"]["collectives"]
