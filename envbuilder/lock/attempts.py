@@ -91,6 +91,8 @@ class Attempts:
                 options=[*options, *dates.options()],
             )
             if not isinstance(found, process.Finished):
+                if self._redeclared(found):
+                    continue
                 self.dates = dates
                 return found
             output, newer = found.output, [glibc for glibc in NEWER_GLIBCS if glibc > resolver.raised]
@@ -142,6 +144,16 @@ class Attempts:
                 for_cuda(self.stack, name_of(need)) + need[len(Requirement(need).name) :] for need in needs
             ]
         self.resolver.declared[facts.name, facts.version] = needs
+
+    def _redeclared(self, entries: Sequence[PylockTable]) -> bool:
+        """Whether uv has believed an sdist that names its maker's CUDA. It is told better."""
+        releases = [(entry["name"], entry["version"]) for entry in entries if "sdist" in entry]
+        wrong = [
+            key for key in releases if load_package(key[0]).follows_cuda and key not in self.resolver.declared
+        ]
+        for name, version in wrong:
+            self._tell_uv(self.declare(name, version))
+        return bool(wrong)
 
     def _note_addresses(self, requirements: Sequence[str]) -> None:
         """uv would apply what is known of PyPI's releases to a fork of the same name."""

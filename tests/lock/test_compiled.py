@@ -177,10 +177,11 @@ def test_a_build_for_another_cuda_is_avoided_or_refused(tiny):
 
 def test_an_sdist_that_names_its_makers_cuda_gets_ours(tiny):
     needs = ["transformer_engine_cu13==2.14.0"]
-    tiny.server.add(packages.sdist("transformer-engine-torch", "2.14.0", NEEDS_TORCH, needs))
+    static = packages.metadata("transformer-engine-torch", "2.14.0", needs).replace(": 2.1\n", ": 2.4\n")
+    tiny.server.add(packages.sdist("transformer-engine-torch", "2.14.0", {**NEEDS_TORCH, "PKG-INFO": static}))
     for major in (12, 13):
         tiny.server.add(packages.wheel(f"transformer-engine-cu{major}", "2.14.0"))
-    lock(tiny, "transformer-engine-torch")
+    lock(tiny, "transformer-engine-torch==2.14.0")
     assert locked(tiny, "transformer-engine-cu12")
     assert not locked(tiny, "transformer-engine-cu13")
 
