@@ -11,6 +11,10 @@ _FRAME = re.compile(r'File "[^"\n]*-packages/(\w+)')
 _RAISED = re.compile(r"(?m)^(?:\[rank\d+\]: )?[\w.]*(?:Error|Exception)\b.*")
 # No other version of a package cures these, when it is the user's own code that raises them.
 _OWN_FAULT = re.compile(r"(?:Syntax|Indentation|Tab|Name|UnboundLocal|FileNotFound|Permission)Error")
+# Nor these, wherever they are raised. A run that timed out would take as long at each try.
+_OUTSIDE = re.compile(
+    r"OutOfMemory|out of memory|ConnectionError|ConnectError|\[Errno 28\]|: timed out after \d|: SIGKILL"
+)
 _NO_MODULE = re.compile(r"No module named '(\w+)")
 
 
@@ -22,7 +26,7 @@ class Suspects:
 
 def suspects(log: str, owners: Mapping[str, str]) -> Suspects | None:
     """`owners` gives the package of each top-level module, in lower case. None: no package is to blame."""
-    if explain(log, suggest=False).blame == "host":
+    if _OUTSIDE.search(log) or explain(log, suggest=False).blame == "host":
         return None
     # A later traceback most often only wraps or echoes the first.
     frames = [module for part in _TRACEBACK.split(log) for module in reversed(_FRAME.findall(part))]

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import textwrap
 from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -40,6 +41,12 @@ def _versions(lock: Lock) -> dict[str, Version]:
 def _pinned(lock: Lock) -> set[str]:
     asked = map(Requirement, (*lock.extras.wheels, *lock.extras.constraints, *lock.extras.forced))
     return {canonicalize_name(one.name) for one in asked if one.url or exact(one)}
+
+
+def _movable(lock: Lock) -> set[str]:
+    """Wheels that are not tied to the stack's own torch and CUDA."""
+    wheels = (one for one in lock.python if one.is_wheel and one.group in ("stack", "extras"))
+    return {one.name for one in wheels if one.source != "pytorch" and not load_package(one.name).fixed}
 
 
 def _not_wheels(lock: Lock) -> set[str]:
@@ -85,16 +92,12 @@ class Mender:
         self.solver, self.first, self.installed = solver, lock, lock
         self.prefix, self.work, self.logs, self.reporter = prefix, work, logs, reporter
         self.scripts, self.kept, self.owners, self.text = scripts, set(kept), _owners(prefix), text
-        self.unpinned = {
-            package.name
-            for package in lock.python
-            if package.is_wheel and package.group in ("stack", "extras") and package.source != "pytorch"
-            if not load_package(package.name).fixed
-        } - _pinned(lock) - self.kept  # fmt: skip
+        self.unpinned = _movable(lock) - _pinned(lock) - self.kept
         self.search = VersionSearch(
             lock, _versions, functools.cache(self._before), self._solve, self._try, tries
         )
         self.names: list[str] = []  # the checks that each try must pass, besides the scripts
+        self.quickest = ""  # runs beside scripts that would be alone: to name no check is to ask for all
         self.blamed: dict[str, str] = {}  # the first check that pointed at each package
         self.history: list[tuple[Lock, Sequence[Check]]] = []  # each lock that was tried, and its failures
 
@@ -105,14 +108,13 @@ class Mender:
             return None
         self.names = [check.name for check in checks if check.name in library_checks()]
         own = [check for check in checks if not check.name.startswith(_SCRIPT)]
-        self.quickest = min(
-            own, key=lambda check: (check in failed, check.seconds)
-        ).name  # scripts never run alone
+        self.quickest = min(own, key=lambda check: (check in failed, check.seconds)).name
         self.history.append((self.first, failed))
         faults, found = self._faults(failed, self.logs), None
         held = [name for name in self.blamed if name not in self.unpinned]
         if faults and all(fault.suspects for fault in faults):
-            self.reporter.say(listed("Failed: ", [f"{one.name}: {one.message[:200]}" for one in failed]))
+            for check in failed:
+                self.reporter.say(f"failed {check.name}: {textwrap.shorten(check.message, 200)}")
             self.reporter.say(f"Trying other versions of unpinned packages, {self.search.limit} at most.")
             found = self.search.run(faults)
         if found:
@@ -132,14 +134,15 @@ class Mender:
         ]
 
     def _moves(self, found: Lock) -> list[str]:
-        return [f"{mend.name} {mend.was} -> {mend.now}" for mend in self._mends(found)] or [
-            "the first versions"
-        ]
+        moves = [f"{mend.name} {mend.was} -> {mend.now}" for mend in self._mends(found)]
+        return moves or ["the first versions"]
 
     def _why_not(self, held: Collection[str]) -> str:
         tried = self.search.tries
         lines = [
-            f"None of {tried} tries passed, so the first versions stay." if tried else "Nothing can be moved."
+            f"No other versions passed ({tried} tried), so the first ones stay."
+            if tried
+            else "No other version can be tried."
         ]
         versions = _versions(self.first)
         pins = [f"{name}=={versions[name]}" for name in held if name in _pinned(self.first)]
