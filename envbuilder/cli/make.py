@@ -188,7 +188,7 @@ def show_made(
     if certificate and certificate.level == "failed":
         reporter.say(f"error: the checks failed. Each one's log is in {logs / 'checks'}")
     if made.kept_previous:
-        reporter.say("The previous environment is still the one in use.")
+        reporter.say("The previous environment and its lock stay as they were.")
     if certificate:
         conclude(certificate, logs, required, junit)
 

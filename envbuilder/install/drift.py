@@ -97,7 +97,7 @@ def inspect(prefix: Path, lock: Lock) -> Drift:
 
 def installed_by_hand(prefix: Path, found: Drift, lock: Lock) -> dict[str, str | None]:
     """Packages that a new environment would lack, as "name version", with the --with of each that was asked for."""
-    locked = {(package.name, package.version) for package in lock.python}
+    locked = {(package.name, package.version.partition("+")[0]) for package in lock.packages}
     local = {editable.name for editable in lock.extras.editables}
     packages: dict[str, str | None] = {}
     for path in (prefix / name for name in found.foreign if name.endswith(".dist-info/METADATA")):

@@ -12,11 +12,12 @@ from packaging.utils import canonicalize_name
 from envbuilder.inside.activation import METADATA, activated
 from envbuilder.inside.install import Failed, Installer, Task, uv_variables
 from envbuilder.lock.model import Lock
-from envbuilder.support.errors import BadInput
+from envbuilder.support.errors import BadInput, Refused
 from envbuilder.support.files import read_toml
 
 RECORD = f"{METADATA}/editables.json"
 _BACKENDS = ("setuptools", "hatch", "flit", "poetry", "pdm", "scikit-build", "maturin", "meson-python")
+_QUOTED = 12  # of a failed build's last lines
 _DEFAULT_REQUIRES = ["setuptools>=64"]  # the first that can install in place
 
 
@@ -69,7 +70,10 @@ def _lacking(folder: Path, lock: Lock) -> tuple[list[str], bool]:
         )
 
     missing = [str(need) for need in needs if not has(need) and (not need.marker or need.marker.evaluate())]
-    return missing, texts is None or any(need.name == "torch" for need in needs)
+    if texts is None or any(need.name == "torch" for need in needs):
+        return missing, True
+    # Any backend but setuptools may ask for more once it runs, and only an isolated build gives it that.
+    return missing or [str(need) for need in needs if need.name not in ("setuptools", "wheel")], False
 
 
 def import_roots(lock: Lock) -> list[Path]:
@@ -95,8 +99,19 @@ def install(installer: Installer, lock: Lock) -> None:
         return
     wanted = state(lock)
     for local in lock.extras.editables:
-        with installer.step(f"Install {local.name}, editable"):
-            _install(installer, local.name, Path(local.path), lock)
+        try:
+            with installer.step(f"Install {local.name}, editable"):
+                _install(installer, local.name, Path(local.path), lock)
+        except Refused as error:
+            log = error.log.read_text("utf-8", "replace") if error.log else error.message
+            said = [
+                line.strip() for line in log.splitlines() if line.strip() and not line.startswith("hint:")
+            ]
+            raise Refused(
+                "\n  ".join([f"{local.name} cannot be installed from {local.path}:", *said[-_QUOTED:]]),
+                hint=f"{error.hint or ''} To install only what it needs, add --without {local.name}.".strip(),
+                log=error.log,
+            ) from None
     (installer.prefix / RECORD).write_text(json.dumps(wanted))
 
 

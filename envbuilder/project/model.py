@@ -206,7 +206,7 @@ class Project:
         ]
         local = {editable.name for editable in self.editables}
         wheels = {name_of(text): text for text in self.wheels if name_of(text) not in local}
-        had = request.extras
+        had, installed = request.extras, (one for one in self.editables if one.name not in self.without)
         extras = Extras(
             wheels=_joined(had.wheels, (text for text in self.wheels if name_of(text) in wheels)),
             constraints=_joined(had.constraints, self.constraints),
@@ -214,7 +214,7 @@ class Project:
             conda=_joined(had.conda, self.conda),
             exported=_joined(had.exported, (text for text in self.exported if name_of(text) not in wheels)),
             indexes=_joined(had.indexes, self.indexes),
-            editables=tuple(dict.fromkeys((*had.editables, *self.editables))),
+            editables=tuple(dict.fromkeys((*had.editables, *installed))),
             as_of=self.as_of or had.as_of,
         )
         update["origins"] = (*request.origins, *origins, *self.origins)

@@ -18,7 +18,7 @@ from envbuilder.publish.registry import Registry, Rejected
 from envbuilder.publish.signing import Cosign
 from envbuilder.support.errors import BadInput, Refused, Unavailable
 from envbuilder.support.progress import Reporter
-from envbuilder.workflow.folder import CERTIFICATE as CERTIFICATE_FILE
+from envbuilder.workflow.folder import Folder
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Claim:
 
 
 def _claim(folder: Path, required: str) -> _Claim:
-    path = folder / CERTIFICATE_FILE
+    path = Folder(folder).certificate_file
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder.", hint="Give the --out of `envbuilder make --image`.")
     make = (

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from envbuilder.support import cache
 from envbuilder.support.errors import BadInput
 from envbuilder.support.progress import Reporter
 from envbuilder.workflow.folder import Folder
+from envbuilder.workflow.options import StackFlags
 
 if TYPE_CHECKING:
     from envbuilder.certify.nodes.hosts import Hosts
@@ -58,6 +59,10 @@ def certify(options: CertifyOptions, reporter: Reporter) -> Checked:
     only = [name.strip().lower() for group in options.only for name in group.split(",")]
     partial = options.quick or bool(only)
     target, made = locate(options.target)
+    if made and made.is_project and not partial:
+        options = replace(
+            options, scripts=(*StackFlags(made.root).settings.get("check", ()), *options.scripts)
+        )
     best, across = best_level(host.describe(host.hardware())), bool(options.nodes or options.hostfile)
     # Refuse bad input before the last certificate is withdrawn.
     _check_node_flags(options, only, target, made)

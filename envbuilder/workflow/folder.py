@@ -79,10 +79,16 @@ class Folder:
         return next(map(cls, found), None)
 
     @property
+    def has_project(self) -> bool:
+        """Also in a fresh clone, where only the lock shows it."""
+        with contextlib.suppress(BadInput):
+            lock = None if self.is_project or self._own.exists() else self.read_lock()
+            return self.is_project or bool(lock and lock.asked.project)
+        return False
+
+    @property
     def make_command(self) -> str:
-        lock = None if self.is_project or self._own.exists() else self.read_lock()  # as in a fresh clone
-        project = self.is_project or (lock and lock.asked.project)
-        return f"envbuilder make {'' if project else '--out '}{typed(self.root)}"
+        return f"envbuilder make {'' if self.has_project else '--out '}{typed(self.root)}"
 
     @property
     def _store_name(self) -> str:

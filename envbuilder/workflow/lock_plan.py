@@ -178,6 +178,10 @@ def extras_differ(held: Extras, asked: Extras) -> str | None:
     return ", and ".join(said) or None
 
 
+def _unserved(stack: Stack, host: Hardware) -> list[str]:
+    return sorted({gpu.capability for gpu in host.gpus if not serves(stack.gpus, gpu.capability)})
+
+
 def _requests(
     options: MakeOptions, wanted: Wanted, old: Lock | None, upgrade: Sequence[str], host: Hardware
 ) -> list[Request]:
@@ -185,7 +189,7 @@ def _requests(
     if not old:
         return [wanted.request]
     matrix, request, project = options.flags.matrix(), wanted.explicit_request, options.flags.project
-    unserved = [gpu.capability for gpu in host.gpus if not serves(old.stack.gpus, gpu.capability)]
+    unserved = _unserved(old.stack, host)
     gpus = request.gpus if request.gpus and options.update else (*old.stack.gpus, *(request.gpus or unserved))
     row: dict[str, object] = {"id": old.stack.id, "torch_source": None}
     if not project and request.torch_source not in (None, old.stack.torch_source):
@@ -264,10 +268,10 @@ def refuse_unfit(plan: LockPlan) -> None:
     machine = Hardware(gpus=host.gpus, driver=request.driver or host.driver)
     if plan.locked and (problems := plan.matrix.problems(plan.stack, machine)):
         reasons = "".join(f"\n  - {problem.message} [{problem.rule}]" for problem in problems)
-        raise Refused(
-            f"The lock's stack, {plan.stack.id}, cannot work here:{reasons}",
-            hint="Solve again with --update, or name the GPU that it is meant for with --gpu.",
-        )
+        hint = "Solve again with --update, or name the GPU that it is meant for with --gpu."
+        if plan.options.flags.project and (unserved := _unserved(plan.stack, host)):
+            hint = f"Add this machine's GPU to the lock with --gpu {','.join(unserved)}, and commit it."
+        raise Refused(f"The lock's stack, {plan.stack.id}, cannot work here:{reasons}", hint=hint)
 
 
 def replanned(plan: LockPlan, reporter: Reporter) -> LockPlan:

@@ -227,10 +227,21 @@ class MakeOptions:
             raise BadInput(f"{keeps} takes a lock as it is, and {moves} solves a new one. Give one of them.")
 
     def configured(self) -> "MakeOptions":
-        """With what [tool.envbuilder] says wherever the command line says nothing."""
-        table = self.flags.settings
+        """With what [tool.envbuilder] says wherever the command line says nothing.
+
+        Inside a project that has a lock, a command that names no other stack, file or folder is about that project.
+        """
+        flags = self.flags
+        others = (self.out, self.lock_file, flags.versions, flags.files, flags.from_python, flags.matrix_file)
+        if not (flags.project or any(others)):
+            from envbuilder.workflow.folder import Folder
+
+            if (folder := Folder.above(Path.cwd())) and folder.has_project:
+                flags = replace(flags, project=Path(os.path.relpath(folder.root)))
+        table = flags.settings
         return replace(
             self,
+            flags=flags,
             ops=self.ops or table.get("ops", ()),
             native=self.native or table.get("native", False),
             use_pins=self.use_pins and not table.get("no-pins"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from envbuilder.lock.model import Asked, Lock
 from envbuilder.matrix import Extras, Request
 from envbuilder.project.model import name_of
-from envbuilder.support.errors import BadInput
+from envbuilder.support.errors import BadInput, Refused
 from envbuilder.workflow.options import StackFlags
 
 
@@ -87,7 +87,15 @@ def want(flags: StackFlags, old: Lock | None, folder: Path) -> Wanted:
         left_out = gone & present - {*had.extras, *had.groups, *map(name_of, had.overrides)}
         asked = asked.model_copy(update={"without": _joined(asked.without, sorted(left_out))})
     whole = _recalled(flags, asked, home)
-    return Wanted(whole, whole.request().extras, asked)
+    try:
+        return Wanted(whole, whole.request().extras, asked)
+    except (BadInput, Refused) as error:
+        if remembered := [
+            word for word in whole.words if word not in flags.words and not word.startswith("-")
+        ]:
+            advice = f"The lock remembers {', '.join(remembered)} from earlier flags; --without NAME takes one back."
+            error.hint = f"{error.hint or ''} {advice}".strip()
+        raise
 
 
 def _standalone(specs: Sequence[str]) -> list[str]:

@@ -120,3 +120,14 @@ def test_bad_input_is_named_and_nothing_is_written(tiny, files, code, said):
     assert said in project.run("make", ".", code=code).stderr
     assert {name: (project.path / name).read_text() for name in os.listdir(project.path)} == files
     assert not tiny.server.requests
+
+
+def test_a_project_that_cannot_be_installed_can_be_left_out_and_its_checks_still_run(project, tiny):
+    project.describe("torch==2.4.1", "peft", more='[tool.envbuilder]\ncheck = "smoke.py"\n')
+    project.write("tools/backend.py", "raise SystemExit('Multiple top-level packages discovered')")
+    project.write("smoke.py", "import peft")
+    said = project.run("make", ".", code=1).stderr
+    assert all(part in said for part in ("Multiple top-level", "--without trainer")), said
+    Project(tiny, "work/trainer/src").run("make", "--without", "trainer")
+    project.write("smoke.py", "import trainer")
+    assert "script:smoke.py" in tiny.run("certify", project.path, code=1).stdout
