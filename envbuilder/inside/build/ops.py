@@ -118,6 +118,9 @@ def main(entry: str, source: str, out: str) -> None:
     # Or a host with no GPU builds CPU stand-ins under the same names.
     os.environ.update(DS_ACCELERATOR="cuda", DS_BUILD_OPS="0")
     os.chdir(source)
+    detection = Path("deepspeed/accelerator/real_accelerator.py")
+    if detection.exists() and b"elif is_current_accelerator_supported" in detection.read_bytes():
+        del os.environ["DS_ACCELERATOR"]  # these releases recurse without end on it, and fall back to CUDA
     sys.path.insert(0, source)
     builders = {}
     if settings.names:
