@@ -13,7 +13,6 @@ import pytest
 from uv import find_uv_bin
 
 from envbuilder.lock.file import read_lock
-from envbuilder.support.paths import cache_dir
 
 ROOT = Path(__file__).parents[2]
 # The checks take most of a make's time. So only the first make runs them, and the one that has nothing to do.
@@ -85,7 +84,7 @@ def test_a_broken_venv_goes_through_certify_and_its_command_to_a_pass(shell, tmp
     shell(
         f"cd ~/ && {uv} venv -q --python {shlex.quote(sys.executable)} venv\n"
         f"{uv} pip install -q --python venv torch==2.4.1 deepspeed==0.15.4 setuptools termcolor==2.0.1",
-        UV_CACHE_DIR=os.environ.get("UV_CACHE_DIR") or str(cache_dir() / "test-venvs"),
+        UV_CACHE_DIR=str(tmp_path / "uv-cache"),
     )
     said = shell("envbuilder certify venv/bin/python", code=1)
     assert said.count("bitsandbytes") == 1
