@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import Requirement
 
 from envbuilder.lock.pylock import address
 from envbuilder.sources.download import cached, download
 from envbuilder.sources.failures import failure
 from envbuilder.sources.mirrors import Sources
 from envbuilder.sources.site_settings import CHANNEL
+from envbuilder.sources.torch_index import TorchIndex
 from envbuilder.sources.uv_tool import Resolver
 from envbuilder.support import process
 from envbuilder.support.errors import Unavailable
@@ -24,6 +27,7 @@ class PinnedFile:
     sha256: str
     url: str = ""
     requirement: str = ""  # with no url: what to look up on the index
+    torch_cuda: str = ""  # for a file of PyTorch's index
 
 
 def conda_file(subdir: str, filename: str, sha256: str, sources: Sources) -> PinnedFile:
@@ -34,6 +38,10 @@ def conda_file(subdir: str, filename: str, sha256: str, sources: Sources) -> Pin
 
 
 def _addresses(files: Sequence[PinnedFile], resolver: Resolver) -> Mapping[str, str]:
+    if from_torch := [file for file in files if file.torch_cuda]:
+        index = TorchIndex(resolver.sources, from_torch[0].torch_cuda)
+        names = [Requirement(file.requirement).name for file in from_torch]
+        resolver = replace(resolver, variables=index.find_links(names))
     found = resolver.look_up([file.requirement for file in files]) if files else []
     if isinstance(found, process.Finished):
         raise failure("looking up the pack's files", found.output, resolver.log)

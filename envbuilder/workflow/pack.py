@@ -23,7 +23,6 @@ from envbuilder.matrix import load_matrix
 from envbuilder.pack import archive, private, runtime
 from envbuilder.pack.files import PinnedFile, conda_file, fetch
 from envbuilder.sources.mirrors import find_sources
-from envbuilder.sources.torch_index import TorchIndex
 from envbuilder.sources.uv_tool import Resolver
 from envbuilder.support import cache, process
 from envbuilder.support.errors import BadInput, Unavailable
@@ -88,9 +87,9 @@ def _locked_files(lock: Lock, resolver: Resolver) -> dict[str, tuple[Path, str]]
     }
     for one in (package for package in lock.python if package.source != "git"):
         url = one.url if one.source == "url" else ""
-        wanted[f"files/{one.name}/{one.filename}"] = PinnedFile(
-            one.filename, one.sha256, url, f"{one.name}==={one.version}"
-        )
+        build = lock.stack.torch_cuda if one.source == "pytorch" else ""
+        file = PinnedFile(one.filename, one.sha256, url, f"{one.name}==={one.version}", build)
+        wanted[f"files/{one.name}/{one.filename}"] = file
     paths = fetch(list(wanted.values()), resolver)
     return {name: (path, file.sha256) for (name, file), path in zip(wanted.items(), paths, strict=True)}
 
@@ -98,24 +97,22 @@ def _locked_files(lock: Lock, resolver: Resolver) -> dict[str, tuple[Path, str]]
 def pack(path: Path, out: Path, reporter: Reporter) -> Packed:
     folder, out = Folder(path), out.expanduser().absolute()
     lock, sources = _packable(folder, out), find_sources()
-    if (free := shutil.disk_usage(out.parent).free) < (
-        need := sum(p.size or 0 for p in lock.packages) + 2 * _RUNTIME_BYTES
-    ):
+    need, free = (
+        sum(p.size or 0 for p in lock.packages) + 2 * _RUNTIME_BYTES,
+        shutil.disk_usage(out.parent).free,
+    )
+    if free < need:
         raise Unavailable(
             f"Too little disk: {need / 1e9:.1f} GB is needed at {out.parent}, and {free / 1e9:.1f} GB is free."
         )
     for local in lock.extras.editables:
         reporter.say(f"note: the code of {local.name} is not locked, so it is not packed. Copy it yourself.")
     glibc, log = load_matrix().specs(lock.stack).glibc, folder.run_logs / "pack.log"
-    index = TorchIndex(sources, lock.stack.torch_cuda)
-    pages = (
-        index.find_links(names) if (names := [p.name for p in lock.python if p.source == "pytorch"]) else {}
-    )
     beside = tempfile.TemporaryDirectory(prefix=".pack-", dir=out.parent)
     with beside as name, folder.exclusive(reporter), cache.in_use():
         scratch, built = Path(name), _built_wheels(lock, folder, reporter)
         with reporter.step("Fetch the locked files"):
-            files = _locked_files(lock, Resolver(lock.stack.python, lock.glibc or glibc, sources, log, pages))
+            files = _locked_files(lock, Resolver(lock.stack.python, lock.glibc or glibc, sources, log))
             tools = runtime.fetch_files(glibc, sources, log)
         with reporter.step(f"Write {typed(out)}"):
             for package, source in built.items():
