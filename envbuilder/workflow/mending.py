@@ -120,8 +120,8 @@ class Mender:
         if found:
             found = found.model_copy(update={"mended": tuple(self._mends(found))})
             self.reporter.say(listed("Mended: ", self._moves(found)))
-        elif held or self.search.tries:
-            self.reporter.say(self._why_not(held))
+        elif reason := self._why_not(held):
+            self.reporter.say(reason)
         self._install(found or self.first)
         return found
 
@@ -139,11 +139,7 @@ class Mender:
 
     def _why_not(self, held: Collection[str]) -> str:
         tried = self.search.tries
-        lines = [
-            f"No other versions passed ({tried} tried), so the first ones stay."
-            if tried
-            else "No other version can be tried."
-        ]
+        lines = [f"No other versions passed ({tried} tried), so the first ones stay."] if tried else []
         versions = _versions(self.first)
         pins = [f"{name}=={versions[name]}" for name in held if name in _pinned(self.first)]
         others = [f"{name} {versions[name]}" for name in held if load_package(name).fixed]

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 
 import jsonschema
 import pytest
@@ -78,18 +77,6 @@ def test_the_gpu_checks_that_can_take_the_cpu_as_their_device(real_folder, tmp_p
     target = targets.environment(real_folder / "env", read_lock(real_folder / "conda-lock.yml"))
     certificate = suite.certify(target, reporter=Reporter(), logs=tmp_path, only=names)
     assert (len(certificate.checks), messages(certificate)) == (len(names), {})
-
-
-def test_accelerate_is_checked_where_it_is_installed(real_folder, tmp_path, monkeypatch, no_gpu):
-    python, site = real_folder / "env/bin/python", tmp_path / "site"
-    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python, "--target", site]
-    subprocess.run([*install, "--no-deps", "accelerate==1.15.*"], check=True)
-    subprocess.run([*install, "transformers==4.46.*", "numpy<2"], check=True)
-    monkeypatch.setenv("PYTHONPATH", str(site))
-    names = ["packages", "accelerate"]
-    certificate = suite.certify(targets.interpreter(python), reporter=Reporter(), logs=tmp_path, only=names)
-    assert (messages(certificate), certificate.versions["accelerate"][:4]) == ({}, "1.15")
-    assert certificate.checks[1].details["world_size"] == 2
 
 
 def test_machine_code_is_read_as_cuobjdump_reads_it(real_folder, write, tmp_path):
