@@ -1,8 +1,10 @@
-"""Ask a project's build backend for its metadata, as pip does: `project_metadata.py JOB`, in its folder.
+"""Ask a project's build backend for its metadata, as pip does: `project_metadata JOB`, in its folder.
 
 JOB is a JSON file, which is replaced by the answer: `missing` build requirements, or the `metadata` and the
-project's files that were `read` for it. This runs as a script, beside nothing but the backend.
+project's files that were `read` for it. This runs beside nothing but the backend.
 """
+
+from __future__ import annotations
 
 import functools
 import importlib
@@ -14,10 +16,23 @@ from pathlib import Path
 from typing import Any
 
 
+def _stand_in_for_torch(torch: str, cuda: str, scratch: Path) -> None:
+    """A setup.py that builds CUDA extensions imports torch, and there is no environment yet."""
+    import setuptools
+
+    from .build.describe import stand_in
+
+    stand_in(torch, cuda, scratch / "cuda")
+    setup = setuptools.setup
+    setuptools.setup = lambda **given: setup(**{**given, "ext_modules": [], "cmdclass": {}})
+
+
 def answer(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     opened: set[str] = set()
     sys.addaudithook(lambda event, arguments: opened.add(str(arguments[0])) if event == "open" else None)
     sys.path[:0] = map(os.path.abspath, job["backend-path"])
+    if job["torch"]:
+        _stand_in_for_torch(job["torch"], job["cuda"], scratch)
     module, _, attributes = job["build-backend"].partition(":")
     backend: Any = functools.reduce(
         getattr, filter(None, attributes.split(".")), importlib.import_module(module)
@@ -37,6 +52,6 @@ def answer(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     return {"metadata": metadata.decode("utf-8"), "read": read}
 
 
-if __name__ == "__main__":
-    file = Path(sys.argv[1])
+def main(path: str) -> None:
+    file = Path(path)
     file.write_text(json.dumps(answer(json.loads(file.read_text()), file.parent)))

@@ -212,7 +212,8 @@ class Search:
         bases = self._bases()
         exact = [base for base in bases if _tier(base) < 2]
         if "torch" in self.asked:
-            return self._complete(bases[0])
+            alike = (self._complete(base) for base in bases if _tier(base) == _tier(bases[0]))
+            return min(alike, key=lambda stack: len(self.problems(stack)))
         return self._complete(min(exact or bases, key=lambda base: len(self._judge(self._start(base)))))
 
     def _cost(self, facts: Facts) -> int:

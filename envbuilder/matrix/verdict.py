@@ -119,7 +119,9 @@ def overrides_for(stack: Stack, request: Request, unpinned: Iterable[str]) -> tu
         not request.origins_of(field) or f"--{field}" in request.arguments for field in against
     ):
         return ()
-    return (*(f"{field}=={getattr(stack, field)}" for field in sorted(against)), *unpinned)
+    # What follows from torch is only unpinned, since the extras may yet move torch.
+    named = {field: f"=={getattr(stack, field)}" for field in ("torch", "cuda", "python")}
+    return (*(field + named.get(field, "") for field in sorted(against)), *unpinned)
 
 
 def command_with(verb: str, request: Request, overrides: Iterable[str], without: Iterable[str] = ()) -> str:

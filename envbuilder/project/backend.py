@@ -10,7 +10,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from envbuilder.matrix import Hardware, Request, load_matrix
+from envbuilder.matrix.request import name_of
 from envbuilder.project.facts import project_facts
+from envbuilder.project.model import STACK
 from envbuilder.support import cache
 from envbuilder.support.errors import BadInput, Unavailable
 from envbuilder.support.files import write_text
@@ -34,6 +37,9 @@ def _ask(folder: Path, system: Mapping[str, Any], origin: Path) -> dict[str, Any
 
     job = {"backend-path": [], "build-backend": "setuptools.build_meta:__legacy__", **system}
     requires = job.get("requires", project_facts().default_build)
+    script, row = folder / "setup.py", load_matrix().select(Request(torch_source="pypi"), Hardware())
+    uses_torch = script.is_file() and re.search(rb"(?m)^\s*(import|from) torch\b", script.read_bytes())
+    job |= {"torch": row.torch if uses_torch else "", "cuda": row.torch_cuda}
     if not isinstance(requires, list | tuple):
         raise BadInput(f"{origin}: build-system.requires must be a list.")
     log = cache.part("logs") / "read-project.log"
@@ -52,8 +58,8 @@ def _ask(folder: Path, system: Mapping[str, Any], origin: Path) -> dict[str, Any
                 "--directory",
                 str(folder),
             ]
-            command += [f"--with={need}" for need in requires]
-            command += ["python", "-B", "-I", str(PACKAGE / "inside/project_metadata.py"), str(file)]
+            command += [f"--with={need}" for need in requires if name_of(str(need)) not in STACK]
+            command += ["python", "-B", "-I", str(PACKAGE / "inside"), "project_metadata", str(file)]
             finished = run_uv(command, find_sources(), log, variables={"DIST_EXTRA_CONFIG": str(settings)})
             answer: dict[str, Any] = json.loads(file.read_text())
             if "metadata" in answer:

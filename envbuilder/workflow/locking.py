@@ -44,8 +44,14 @@ def plan_lock(options: MakeOptions, reporter: Reporter) -> LockPlan:
         plan = plan_for(options, Folder(Path(read_locked(options.lock_file).lock.stack.id)), host, reporter)
     else:
         return _plan_by_row(options, host, reporter)
-    announce(plan, plan.stack, reporter)
+    if _is_settled(plan):
+        announce(plan, plan.stack, reporter)
     return plan
+
+
+def _is_settled(plan: LockPlan) -> bool:
+    """Whether the row is known before the solve."""
+    return bool(plan.locked or plan.requests[0].id or not plan.requests[0].extras.wheels)
 
 
 def _plan_by_row(options: MakeOptions, host: Hardware, reporter: Reporter) -> LockPlan:
@@ -60,7 +66,8 @@ def _plan_by_row(options: MakeOptions, host: Hardware, reporter: Reporter) -> Lo
         else next((path for path in others if _is_for(path, request)), guess)
     )
     plan = plan_for(options, Folder(path), host, reporter)
-    announce(plan, plan.stack, reporter)
+    if _is_settled(plan):
+        announce(plan, plan.stack, reporter)
     if plan.old or not has_extras:
         return plan
     with cache.in_use():
@@ -130,7 +137,7 @@ def _solve(plan: LockPlan, logs: Path, reporter: Reporter) -> Lock:
                     raise
     finally:
         loader.join()
-    if lock.stack.id != plan.stack.id:
+    if lock.stack.id != plan.stack.id or not _is_settled(plan):
         announce(plan, lock.stack, reporter)
     asked = plan.wanted.asked
     if not satisfies(lock.stack, Request.model_validate(dict(asked.versions))):

@@ -12,3 +12,4 @@ def matrix():
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("ENVBUILDER_TORCH_SOURCE", raising=False)
+    monkeypatch.setattr("envbuilder.workflow.options._told", set())

@@ -295,7 +295,7 @@ def test_an_old_release_is_too_old_and_a_post_release_is_known():
     assert verdict_on("torch==2.2.2", "bitsandbytes==0.41.2.post2").stack.bitsandbytes == "0.41.2.post2"
     verdict = verdict_on("torch==1.13.1", "bitsandbytes==0.39.0")
     assert "torch==1.13.1 (r.txt:1) is too old" in verdict.problems[0].message
-    assert verdict.overrides == ("bitsandbytes==0.45.5", "torch==2.1.2")
+    assert verdict.overrides == ("bitsandbytes", "torch==2.1.2")
 
 
 def test_pins_around_torch_pick_the_stack_of_their_time():

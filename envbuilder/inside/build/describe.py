@@ -46,7 +46,7 @@ class _StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-def _stand_in(torch: str, cuda: str, home: Path) -> None:
+def stand_in(torch: str, cuda: str, home: Path) -> None:
     from setuptools.command.build_ext import build_ext
 
     (home / "bin").mkdir(parents=True)
@@ -93,7 +93,7 @@ def main(project: str, out: str, *versions: str) -> None:
     setuptools.setup = setup
     os.chdir(project)
     if versions:
-        _stand_in(*versions, Path(out).with_name("cuda"))  # type: ignore[call-arg, arg-type]
+        stand_in(*versions, Path(out).with_name("cuda"))  # type: ignore[call-arg, arg-type]
     sys.path.insert(0, os.getcwd())
     sys.argv = ["setup.py", "egg_info"]
     runpy.run_path(os.path.abspath("setup.py"), run_name="__main__")

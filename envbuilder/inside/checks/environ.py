@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -40,6 +42,19 @@ def clean(device: str) -> None:
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     if device == "cpu":  # on a GPU, DeepSpeed has to find it by itself
         os.environ["DS_ACCELERATOR"] = "cpu"
+        if _needs_intels_libraries():
+            stand_ins = str(Path(__file__).with_name("stand_ins"))
+            sys.path.append(stand_ins)
+            os.environ["PYTHONPATH"] = os.pathsep.join(
+                filter(None, (os.environ.get("PYTHONPATH"), stand_ins))
+            )
+
+
+def _needs_intels_libraries() -> bool:
+    """Whether this DeepSpeed's CPU accelerator imports them unconditionally."""
+    found = importlib.util.find_spec("deepspeed")
+    source = Path(found.origin if found and found.origin else "").parent / "accelerator/cpu_accelerator.py"
+    return source.is_file() and b"\nimport oneccl_bindings_for_pytorch" in source.read_bytes()
 
 
 def private_caches(folder: Path) -> None:

@@ -52,6 +52,7 @@ def _reduce_scatter(output: Any, whole: Any, op: Any, group: Any = None, async_o
 
 def adapt() -> None:
     comm: Any = importlib.import_module("deepspeed.comm.torch")  # as an attribute, that name is torch itself
+    importlib.import_module("deepspeed").get_accelerator()._communication_backend_name = "gloo"  # once ccl
     comm.build_shm_op = lambda: None  # most of a minute's compile, for an all-reduce that no GPU job uses
     comm.TorchBackend.get_all_gather_function = lambda _: _all_gather
     comm.TorchBackend.get_reduce_scatter_function = lambda _: _reduce_scatter
