@@ -7,7 +7,9 @@ exits. Like uv, it is a tool that the installer starts: the one file here that n
 import asyncio
 import base64
 import datetime
+import hashlib
 import json
+import mmap
 import os
 import re
 import sys
@@ -79,11 +81,11 @@ async def _withdrawn(job: Json, filename: str) -> list[rattler.RepoDataRecord]:
                 if re.search(r"\b40[34] [A-Z]", str(error)):
                     continue
                 raise
-            return [
-                rattler.RepoDataRecord(
-                    await rattler.RepoDataRecord.from_package_archive(path), filename, url, channel
-                )
-            ]
+            record = await rattler.RepoDataRecord.from_package_archive(path)
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                record.sha256, record.size = hashlib.sha256(data).digest(), len(data)
+                record.md5 = hashlib.md5(data, usedforsecurity=False).digest()
+            return [rattler.RepoDataRecord(record, filename, url, channel)]
     return []
 
 

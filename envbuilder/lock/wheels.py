@@ -63,7 +63,7 @@ class WheelSolve:
         self.notes: list[str] = []
         self.requirements = [f"deepspeed=={stack.deepspeed}", *specs.wheels]
         self._torch_index = TorchIndex(resolver.sources, stack.torch_cuda)
-        self._from_torch_index: list[str] = []
+        self._from_torch_index: dict[str, str] = {}
         self._needed_to_build: set[str] = set()
         self._pythons: Sequence[str] = ()  # that the stack could have in place of its own
         self._pinned: Collection[str] = ()
@@ -161,8 +161,8 @@ class WheelSolve:
                 )
             self.requirements.append(f"{name}>={listed[0]},<={listed[-1]},!={version}")
             return
-        self._from_torch_index.append(name)
-        self.resolver.variables |= index.find_links(self._from_torch_index)
+        self._from_torch_index[name] = version
+        self.resolver.variables |= index.find_links(self._from_torch_index, self.stack.python)
         self.requirements.append(f"{name}=={version}+{index.build}")
 
     def _from_index(self, package: PythonPackage, extras: Extras) -> bool:

@@ -40,8 +40,9 @@ def conda_file(subdir: str, filename: str, sha256: str, sources: Sources) -> Pin
 def _addresses(files: Sequence[PinnedFile], resolver: Resolver) -> Mapping[str, str]:
     if from_torch := [file for file in files if file.torch_cuda]:
         index = TorchIndex(resolver.sources, from_torch[0].torch_cuda)
-        names = [Requirement(file.requirement).name for file in from_torch]
-        resolver = replace(resolver, variables=index.find_links(names))
+        exact = [Requirement(file.requirement) for file in from_torch]
+        versions = {one.name: part.version for one in exact for part in one.specifier}
+        resolver = replace(resolver, variables=index.find_links(versions, resolver.python))
     found = resolver.look_up([file.requirement for file in files]) if files else []
     if isinstance(found, process.Finished):
         raise failure("looking up the pack's files", found.output, resolver.log)

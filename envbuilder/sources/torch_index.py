@@ -4,8 +4,9 @@ import contextlib
 import functools
 import hashlib
 import html
+import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -14,8 +15,10 @@ from urllib.request import url2pathname
 
 import requests
 
+from envbuilder.inside.arch import MACHINE
 from envbuilder.inside.install import torch_page
 from envbuilder.matrix.versions import build_tag
+from envbuilder.sources.download import download
 from envbuilder.sources.failures import network_hint
 from envbuilder.sources.mirrors import Sources, public
 from envbuilder.support import cache
@@ -27,6 +30,7 @@ Link = dict[str, str]  # the attributes of an <a>, with `href` made absolute
 # What follows a mirror's address: as PyTorch has it, as a simple index, as a page for each build, or nothing.
 _LAYOUTS = ("/{build}/{name}", "/{build}/simple/{name}", "/simple/{name}", "/{name}", "/{build}", "/#{name}")
 _BLOCKED = (403, 407, 451)
+_hashes: dict[str, str] = {}  # of the wheels that this run had to download, by address
 
 
 class _Links(HTMLParser):
@@ -42,9 +46,13 @@ class _Links(HTMLParser):
             self.found.append(link | {"href": urljoin(self.page, link["href"])})
 
 
+def _filename(link: Link) -> str:
+    return unquote(urlsplit(link["href"]).path).rpartition("/")[2]
+
+
 def _release(link: Link) -> list[str]:
     """The name and version in a wheel's address."""
-    filename = unquote(urlsplit(link["href"]).path).rpartition("/")[2]
+    filename = _filename(link)
     return filename.split("-")[:2] if filename.endswith(".whl") and "-" in filename else ["", ""]
 
 
@@ -97,9 +105,29 @@ class TorchIndex:
     def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(prefix="envbuilder-")  # private: a link may hold the log-in
 
-    def find_links(self, names: Iterable[str]) -> dict[str, str]:
+    def find_links(self, versions: Mapping[str, str], python: str) -> dict[str, str]:
         """Show uv these packages alone, so that the index's old copies of others cannot win."""
-        links = [link for name in names for link in self._files(self.layout, name)]
+        tags = rf"-(py3-none|cp3\d+-abi3|cp{python.replace('.', '')}-cp\d+)-(any|\S*linux\w*_{MACHINE})\.whl$"
+        links = [
+            dict(link)
+            for name, version in versions.items()
+            for link in self._files(self.layout, name)
+            if _release(link)[1].startswith(version.partition("+")[0] + "+")
+            and re.search(tags, _filename(link))
+        ]
+        pages = {
+            torch_page(self.sources.torch_index + self.layout, self.build, name): name for name in versions
+        }
+        alone = all(
+            _release(link)[0] in ("", name) for page, name in pages.items() for link in self._page(page)
+        )
+        unhashed = [link for link in links if "#sha256=" not in link["href"]]
+        if alone and not unhashed:  # uv can keep what it learns under these addresses
+            return {"UV_FIND_LINKS": ",".join(pages)}
+        for link in unhashed:  # or uv would fetch it for each solve. The installer takes this copy.
+            url = link["href"].partition("#")[0]
+            _hashes[url] = _hashes.get(url) or download(url, _filename(link), None, self.sources).parent.name
+            link["href"] = f"{url}#sha256={_hashes[url]}"
         anchors = (" ".join(f'{key}="{html.escape(text)}"' for key, text in link.items()) for link in links)
         page = Path(self._scratch.name, "torch.html")
         page.write_text("".join(f"<a {attributes}></a>\n" for attributes in anchors), "utf-8")

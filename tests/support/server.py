@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 import ssl
 import subprocess
 import threading
@@ -43,9 +44,11 @@ class Server:
         self.torch_page = "/whl/{build}/{name}"  # a mirror may be laid out otherwise
         self.torch_files = ""  # the real index has its files on a second host
         self.torch_hashes = True  # it gives none for some wheels
+        self.ranges = False  # whether a part of a file can be asked for
         self.records = {}  # conda: file name -> repodata record
         self.faults = []
         self.requests = []
+        self.downloads = []  # the names of the files that were sent whole
         self.login = None  # "user:password"
         self.token = None  # must then be in every path, as /t/TOKEN/
         self.upload_dates = True
@@ -151,7 +154,15 @@ class _Handler(BaseHTTPRequestHandler):
         if not found:
             return self.send_error(404)
         kind, body = found
-        self.send_response(200)
+        part = owner.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        self.send_response(206 if part else 200)
+        if owner.ranges:
+            self.send_header("Accept-Ranges", "bytes")
+        if part:
+            self.send_header("Content-Range", f"bytes {part[1]}-{part[2]}/{len(body)}")
+            body = body[int(part[1]) : int(part[2]) + 1]
+        elif self.command == "GET":
+            owner.downloads.append(path.rpartition("/")[2])
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
         immutable = kind == "application/octet-stream"
