@@ -63,5 +63,9 @@ def make_image(options: MakeOptions, reporter: Reporter) -> Made:
             return Made(folder, lock, image=tag)
         target = containers.docker_image(image, editables.import_roots(lock) if options.scripts else ())
         certificate = suite.certify(target, reporter=reporter, logs=folder.run_logs, scripts=options.scripts)
+        # Any lock with this digest may have built the image.
+        certificate = certificate.model_copy(
+            update={"editable": tuple(one.name for one in lock.extras.editables)}
+        )
         folder.save_certificate(certificate)
         return Made(folder, lock, certificate, image=tag)

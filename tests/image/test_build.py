@@ -21,6 +21,7 @@ from tests.image import support
 from tests.image.real_python import tiny_for_containers
 from tests.image.support import PASSWORD, inspect, sh
 from tests.support import packages
+from tests.support.projects import Project
 from tests.support.tiny import ROW
 
 pytestmark = pytest.mark.slow
@@ -278,3 +279,14 @@ def test_a_generated_workflow_pushes_the_image_that_passed(built, tmp_path, runn
         assert ("asked of sudo: rm -rf" in job.log) == (system == "github")
         tags = sh("oras", "repo", "tags", "--plain-http", "-u", "ada", "-p", PASSWORD, f"{host}/nightly")
         assert ROW in tags.split()
+
+
+def test_a_projects_image_runs_its_mounted_code(built):
+    project = Project(built.tiny, "trainer").describe("torch==2.4.1")
+    project.write("train.py", "import trainer, torch; print(trainer.STEPS, torch.__version__)")
+    said = project.run("make", ".", "--image", "--base", built.base, "--check", "train.py").stdout
+    assert "Editable: trainer" in said
+    command = re.search(r"Run: +(.+)", said)[1]
+    assert sh("sh", "-c", f'cd "$0" && {command}', project.path).strip() == "1 2.4.1"
+    assert "conda-lock.yml" in project.commit()
+    assert project.json("certify", ".")["subject"]["kind"] == "image"
