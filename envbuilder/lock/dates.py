@@ -13,6 +13,7 @@ from envbuilder.sources.uv_tool import Resolver
 from envbuilder.support import process
 
 _FILTERED = re.compile(r"`([\w.-]+)` was filtered by `exclude-newer")
+_NAMED = re.compile(r"([\w.-]+)(?:\[\S*\]|\{.*?\})?[<>=!]=?\d|(?:versions of|depends? on) ([\w.-]+)")
 _MOST_EXCEPTIONS = 12
 
 
@@ -45,7 +46,8 @@ class Dates:
         if any(days.values()) and self.exceptions < _MOST_EXCEPTIONS:
             later = {name: self.latest if "" < day < self.latest else "" for name, day in days.items()}
             return replace(self, by_name={**self.by_name, **later}, exceptions=self.exceptions + 1)
-        if not self.pin:
+        named = {name_of(name) for pair in _NAMED.findall(output) for name in pair if name}
+        if not self.pin or not any(self.by_name.get(name, self.others) for name in named):
             return None
         return replace(self, others="", exceptions=0) if self.others else Dates()
 
