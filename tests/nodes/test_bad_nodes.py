@@ -88,6 +88,7 @@ def test_a_node_with_an_edited_file_is_named(certify, made, nodes, tmp_path):
     assert "hjson" in done.checks["node-lock"]["message"]
 
 
+@pytest.mark.sweep
 def test_a_node_that_loses_its_cable_during_the_run_is_named_and_cleans_up(certify, made, nodes, tmp_path):
     (tmp_path / "hang.py").write_text(f"import time; open('{tmp_path}/begun', 'w'); time.sleep(900)")
     flags = ("--only", "lock", "--check", "hang.py", "--time-limit", "15")
@@ -123,6 +124,7 @@ def test_srun_works_outside_and_inside_an_allocation(certify, made, nodes, slurm
     assert "invalid partition" in certify(made, *SRUN, "--salloc=--partition=absent", code=3).err.lower()
 
 
+@pytest.mark.sweep
 def test_a_node_whose_slurmd_is_dead_is_named(certify, made, nodes, slurm):
     nodes.stop("birch", "slurmd")
     done = certify(made, *SRUN, "--salloc=--nodelist=alder,birch", code=1)

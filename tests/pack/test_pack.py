@@ -112,6 +112,7 @@ def test_a_cut_or_altered_pack_is_refused_before_anything_is_written(packed, run
     assert os.listdir(tmp_path) == ["bad.run"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("member", ["files/torch/", "conda/linux-64/python-", "built/deepspeed/"])
 def test_a_swapped_file_is_refused_though_the_checksum_was_mended(packed, run, tmp_path, member):
     with zipfile.ZipFile(packed.file) as old, packed.file.open("rb") as file:
