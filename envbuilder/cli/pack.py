@@ -7,7 +7,7 @@ import typer
 
 from envbuilder.cli.certify import Junit, Require, Scripts
 from envbuilder.cli.make import refuse_check_flags, show_made
-from envbuilder.cli.output import Json, print_json, print_text
+from envbuilder.cli.output import Json, Verbose, print_json, print_text
 from envbuilder.support.progress import Reporter, typed
 from envbuilder.workflow.options import MakeOptions, StackFlags
 
@@ -38,6 +38,7 @@ def unpack(
     scripts: Scripts = None,
     build_only: Annotated[bool, typer.Option("--build-only")] = False,
     junit: Junit = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """What `FILE --out DIR` runs."""
@@ -47,4 +48,11 @@ def unpack(
     required = require.value if require else None
     options = MakeOptions(StackFlags(), out, build_only=build_only, scripts=scripts or (), require=required)
     made = workflow.unpack(file, options, Reporter())
-    show_made(made, required, junit, as_json=as_json, program=typed(made.folder.path / workflow.LAUNCHER))
+    show_made(
+        made,
+        required,
+        junit,
+        as_json=as_json,
+        verbose=verbose,
+        program=typed(made.folder.path / workflow.LAUNCHER),
+    )

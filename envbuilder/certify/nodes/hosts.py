@@ -20,7 +20,7 @@ _SLURM_SECONDS = 120
 _ALLOCATION_MINUTES = 60
 _HOST_LINE = re.compile(r"(?P<name>\w[\w.@-]*)(?:\s+slots\s*=\s*(?P<slots>[1-9][0-9]{0,3}))?", re.IGNORECASE)
 _FORWARDED = ("NCCL_", "GLOO_", "UCX_")
-_SLURM_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS")
+_SLURM_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_WORKING_CLUSTER")
 
 
 @dataclass(frozen=True)

@@ -231,6 +231,8 @@ def certify(
     checks: list[Check] = []
     local: Certificate | None = None
     flags = [f"--only={name}" for name in only if name not in ACROSS_NODES]
+    if only and scripts and not flags:
+        flags = ["--only=lock"]  # a script runs whenever it is asked for
     wanted = [name for name in ACROSS_NODES if not only or name in (*only, "nodes")]
     with connect(hosts, time_limit or _ANSWER_SECONDS) as agents:
         run = _Run(agents, target, prefix, lock, time_limit)
