@@ -40,6 +40,16 @@ class CondaLayer:
         self.versions = {name: package.version for name, package in self._python.items()}
         self._held = {"pip", *map(_pypi_name, held)} & self.versions.keys()
 
+    @classmethod
+    def likely(cls, filenames: Collection[str]) -> "CondaLayer":
+        """What the wheels need to know of a layer like the one with these files."""
+        layer, parts = cls(()), (filename.rsplit("-", 2) for filename in filenames)
+        layer.versions = {
+            name: version for name, version, _ in parts if name in ("pip", *project_facts().followers)
+        }
+        layer._held = {"pip"} & layer.versions.keys()
+        return layer
+
     def provides(self, name: str, version: str) -> bool:
         same = canonicalize_version(self.versions.get(name, "")) == canonicalize_version(version)
         return same or name in self._held

@@ -10,11 +10,12 @@ from envbuilder.lock.compiled import CompiledExtras, build_needs
 from envbuilder.lock.conda import CondaLayer, solve_conda
 from envbuilder.lock.dates import Dates
 from envbuilder.lock.makers_wheels import MakersWheels
-from envbuilder.lock.model import Lock, OpSettings, PythonPackage
+from envbuilder.lock.model import Lock, OpSettings
 from envbuilder.lock.pins import Pins, read_pins
 from envbuilder.lock.pylock import glibc_floor
-from envbuilder.lock.wheels import WheelSolve
+from envbuilder.lock.wheels import Packages, WheelSolve
 from envbuilder.matrix import Extras, Matrix
+from envbuilder.matrix.catalog import distance
 from envbuilder.matrix.libraries import recorded_versions
 from envbuilder.matrix.packages import load_package
 from envbuilder.matrix.request import name_of
@@ -76,6 +77,11 @@ class Solver:
             self._conda[key] = solve_conda(stack, self.matrix.specs(stack), wanted, self.sources, log)
         return self._conda[key]
 
+    def _likely_conda(self, stack: Stack) -> CondaLayer:
+        rows = [row for row in self.matrix.catalog.rows if row.torch_source == "pypi"] or [stack]
+        row = min(rows, key=lambda row: (distance(row.torch, stack.torch), row.python != stack.python))
+        return CondaLayer.likely(read_pins(row.id).conda)
+
     def solve(
         self,
         stack: Stack,
@@ -90,32 +96,39 @@ class Solver:
         needs = _from_conda({*known, *map(name_of, extras.wheels)}, extras)
         wheels = WheelSolve(stack, specs, self.resolver(stack), pins.python)
 
+        constraints = (*extras.constraints, *hints.constraints)
+        asked = extras.model_copy(update={"wheels": _with_commits(extras, hints), "constraints": constraints})
+        recorded = {} if dates.day else recorded_versions(self.matrix.folder, stack.torch)
+        preferences = {**recorded, **hints.kept(), **hints.keep, **hints.prefer}
+        likely = self._likely_conda(stack) if extras.wheels and not extras.conda + extras.exported else None
+        layers: list[CondaLayer] = []
+        early: list[Packages] = []
+
         def solve_conda_layer() -> None:
             layers.append(self._conda_layer(stack, extras, needs, pins, hints))
 
-        layers: list[CondaLayer] = []
-        process.together([solve_conda_layer, wheels.solve_stack])
-        conda = wheels.conda = layers[0]
+        def solve_wheels() -> None:
+            wheels.solve_stack()
+            if likely and likely.versions:  # there is then no need to wait for conda
+                wheels.conda = likely
+                early.append(wheels.solve_extras(asked, dates, preferences, pythons))
+
+        process.together([solve_conda_layer, solve_wheels])
+        guessed, conda = wheels.conda.versions, layers[0]
+        wheels.conda = conda
         shared = {name: package for name, package in wheels.own.items() if name in conda.versions}
         packages = {name: package for name, package in wheels.own.items() if name not in shared}
         agreed = pins.python or all(conda.provides(name, package.version) for name, package in shared.items())
-        asked = extras.model_copy(
-            update={
-                "wheels": _with_commits(extras, hints),
-                "constraints": (*extras.constraints, *hints.constraints),
-            }
-        )
 
-        def again(constraints: Sequence[str]) -> dict[str, PythonPackage]:
-            narrowed = asked.model_copy(update={"constraints": (*asked.constraints, *constraints)})
+        def again(more: Sequence[str]) -> Packages:
+            narrowed = asked.model_copy(update={"constraints": (*constraints, *more)})
             return wheels.solve_extras(narrowed, dates, preferences)
 
         makers = MakersWheels(stack, wheels.own["torch"], wheels.resolver, self.host.glibc)
         compiled = CompiledExtras(makers, again, hints.previous, hints.kept())
         if extras != Extras() or hints != Hints() or not agreed:
-            recorded = {} if dates.day else recorded_versions(self.matrix.folder, stack.torch)
-            preferences = {**recorded, **hints.kept(), **hints.keep, **hints.prefer}
-            packages = wheels.solve_extras(asked, dates, preferences, pythons)
+            right = early and guessed == conda.versions
+            packages = early[0] if right else wheels.solve_extras(asked, dates, preferences, pythons)
             if set(_from_conda(packages, extras)) - set(needs):
                 return self.solve(stack, extras, dates, hints, pythons, {*known, *packages})
             packages = compiled.settle(packages, wheels.own)
