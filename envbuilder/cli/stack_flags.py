@@ -50,7 +50,7 @@ _OPTIONS = {
 }
 _PROJECT = Annotated[
     Path | None,
-    typer.Argument(metavar="[PROJECT]", help="A project's folder, such as `.`.", show_default=False),
+    typer.Argument(metavar="PROJECT", help="A project's folder, such as `.`.", show_default=False),
 ]
 _OF_A_PROJECT = {
     "without": option("--without", "NAME", "Remove this package, extra, group or override.", list[str]),

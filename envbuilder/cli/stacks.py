@@ -1,5 +1,6 @@
 """`envbuilder check` and `envbuilder list`."""
 
+import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,7 @@ import typer
 from envbuilder.cli.output import Json, print_json, print_text
 from envbuilder.cli.stack_flags import with_project_flags
 from envbuilder.support.errors import Refused
-from envbuilder.support.progress import Reporter
+from envbuilder.support.progress import Reporter, columns, printable
 from envbuilder.workflow.options import StackFlags
 
 if TYPE_CHECKING:
@@ -79,6 +80,9 @@ _COLUMNS = {
 
 def _table(rows: list[dict[str, str]]) -> str:
     widths = {name: max(len(row[name]) for row in (_COLUMNS, *rows)) for name in _COLUMNS}
+    for name in ("triton", "bitsandbytes", "gpus", "deepspeed"):  # a narrow terminal does without these
+        if 0 < columns(sys.stdout) < sum(widths.values()) + 2 * (len(widths) - 1):
+            del widths[name]
     lines = ("  ".join(row[name].ljust(width) for name, width in widths.items()) for row in (_COLUMNS, *rows))
     return "\n".join(line.rstrip() for line in lines)
 
@@ -97,7 +101,7 @@ def list_rows(
     for refusal in entries.refused:
         Reporter().say(f"refused: {refusal}")
     if markdown and not as_json:
-        print_text(markdown_grid(matrix).rstrip())
+        print(printable(markdown_grid(matrix).rstrip()))  # never wrapped
         return
     rows = [
         {**entry.stack.model_dump(mode="json"), "id": entry.id, "level": matrix.level_of(entry.stack)}

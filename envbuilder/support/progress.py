@@ -1,5 +1,6 @@
 """Tell the user what is happening, on stderr: a live line on a terminal, plain lines elsewhere."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -7,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
@@ -53,15 +53,25 @@ def wrapped(text: str, width: int) -> str:
         if _COMMAND.search(line):
             words = re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", line[len(start) :])
             return _filled(start, words, width, len(start) + 2, " \\")
-        return _filled(start, line[len(start) :].split() or [""], width, len(start))
+        return _filled(
+            start, re.findall(r"'\.?/[^']*'\S*|\S+", line[len(start) :]) or [""], width, len(start)
+        )
 
     return "\n".join(map(wrap, text.split("\n")))
 
 
+def columns(stream: TextIO) -> int:
+    """0 where there is no terminal."""
+    return os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
+
+
 def shown(text: str, stream: TextIO) -> str:
-    """Printable, and on a terminal fitted to its width."""
-    width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
-    return wrapped(printable(text), width) if width else printable(text)
+    """Printable, and on a terminal fitted to its width, with paths from here."""
+    if not (width := columns(stream)):
+        return printable(text)
+    with contextlib.suppress(OSError):  # the current folder may be gone
+        text = re.sub(rf"(?<=[ ']){re.escape(os.getcwd())}/", "./", text)
+    return wrapped(printable(text), width)
 
 
 def typed(path: Path) -> str:
@@ -115,7 +125,7 @@ class Reporter:
             self._write(self._fold.end)
             self._fold = None
 
-    @contextmanager
+    @contextlib.contextmanager
     def step(self, title: str) -> Iterator[Step]:
         step, ended = Step(title), threading.Event()
         if not self._live:
