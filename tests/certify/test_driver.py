@@ -201,3 +201,15 @@ def test_an_interpreter_is_left_as_it_was(check_python, write, tmp_path, monkeyp
     write("site/torch/__init__.py", "open(__file__ + '.imported', 'w').close()")
     check_python(only=["matmul"])
     assert sorted(os.listdir(tmp_path / "site/torch")) == ["__init__.py", "__init__.py.imported"]
+
+
+def test_a_failure_names_its_first_cause(run_checks):
+    source = """
+        def load(depth):
+            try:
+                return load(depth - 1) if depth else {}.accelerator
+            except Exception as error:
+                raise RuntimeError("Could not import module") from error
+        def lazy(context): load(3)
+    """
+    assert run_checks(source, "lazy")["lazy"].message.startswith("AttributeError: 'dict' object has no")

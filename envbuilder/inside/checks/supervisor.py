@@ -71,14 +71,14 @@ def attempt(folder: Path, rank: int, check: Callable[[], Details]) -> bool:
 
 
 def explain(error: BaseException) -> str:
+    while error.__cause__ and error.__cause__.__traceback__:  # a lazy import wraps the cause in many layers
+        error = error.__cause__
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if "importlib" not in frame.filename
     ]
     text = " ".join(" ".join(str(error).strip().splitlines()[:3]).split())[:600]
-    if error.__cause__:
-        text += f" Caused by: {str(error.__cause__).strip().partition(chr(10))[0][:300]}"
-    frame = frames[-1]
-    if Path(frame.filename).parent == Path(__file__).parent and isinstance(error, ImportError):
+    frame = frames[-1] if frames else None
+    if not frame or (Path(frame.filename).parent == Path(__file__).parent and isinstance(error, ImportError)):
         return f"{type(error).__name__}: {text}"
     where = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
     return f"{type(error).__name__}: {text} (in {frame.name}, {where})"
