@@ -77,7 +77,9 @@ def test_real_packages_are_made_and_pass_their_checks(tmp_path, torch, extras):
     flags = [word for extra in extras for word in ("--with", extra)]
     output([*ENVBUILDER, "make", "--torch", torch, "--gpu", "a100", *flags, "--out", tmp_path / "out"])
     passed = {
-        one.name for one in read_certificate(tmp_path / "out/certificate.json").checks if one.status == "pass"
+        one.name
+        for one in read_certificate(tmp_path / "out/certificate.json").checks
+        if one.status == "passed"
     }
     assert passed >= {"extensions", *extras}
     shutil.rmtree(tmp_path / "out")
