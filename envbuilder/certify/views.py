@@ -71,7 +71,7 @@ def summary(certificate: Certificate) -> str:
     if trained := next((check for check in passed if check.details.get("losses")), None):
         lines.append(f"Trained: {trained.name}, {_measured(trained)}")
     if certificate.nodes:
-        lines += [f"{check.name}: {_measured(check)}" for check in passed if "transport" in check.details]
+        lines += [f"{c.name}: {_measured(c)}" for c in passed if c.name in ("node-transport", "node-speed")]
     return "\n".join([*lines, *_ending(certificate)]).lstrip("\n")
 
 
