@@ -21,7 +21,7 @@ THEIRS = [
         "transformers==5.17.0",
         "accelerate==1.15.0",
         "peft",
-        "cuda-toolkit[nvcc,cccl]==13.0.*",
+        "cuda-toolkit[nvcc,nvvm,crt,cccl]==13.0.*",
     ),
 ]
 
