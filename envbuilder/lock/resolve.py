@@ -16,7 +16,7 @@ from envbuilder.matrix.packages import load_package
 from envbuilder.matrix.request import FIELDS, accepts, exact, name_of, split_build
 from envbuilder.matrix.verdict import Incompatible, command_with
 from envbuilder.project.facts import project_facts
-from envbuilder.support.errors import EnvbuilderError, Refused
+from envbuilder.support.errors import EnvbuilderError, Refused, Unavailable
 from envbuilder.support.progress import Reporter
 
 _MOST_TRIES = 20
@@ -37,6 +37,17 @@ def resolve(
             step.detail = f"{len(lock.conda)} from conda, {len(lock.python)} for pip"
     except (Unsolvable, Incompatible) as error:
         raise (explained(error, solver, request, reporter, hints) if explain else error) from None
+    except Unavailable as error:
+        if (
+            "+" in (request.torch or "")
+            and request.origins_of("torch")
+            and solver.sources.torch_index in error.message
+        ):
+            command = command_with("lock", request, ["torch" + split_build(request.torch or "")[0]])
+            error.hint = (
+                f"{error.hint}\nThat build of torch is only on PyTorch's index. For PyPI's:\n  {command}"
+            )
+        raise
     for note in dict.fromkeys(notes):
         reporter.say(f"note: {note}")
     return lock
@@ -86,7 +97,11 @@ def _clash(request: Request, error: Unsolvable) -> str:
         for limit in load_package(name).limits
         if name + limit.versions in error.output
     ]
-    head = "These cannot be had together" if len(sides) > 1 else "This cannot be had"
+    head = (
+        "These cannot be had" + (" together" if not error.absent else "")
+        if len(sides) > 1
+        else "This cannot be had"
+    )
     listed = "".join(f"\n  - {side}" for side in [*dict.fromkeys(sides)][:_MOST_SIDES] + limits[:1])
     return f"{head}:{listed}\n{reason}" if sides else f"The packages cannot be solved: {reason}"
 

@@ -69,6 +69,7 @@ class WheelSolve:
         self._pinned: Collection[str] = ()
         self._wheels: dict[tuple[str, str], list[PylockTable]] = {}  # of sdists, on any glibc
         self._only_binary: list[str] = []
+        self._needs_met: list[str] = []  # to build, by another version than they name
 
     def solve_stack(self) -> None:
         self._need_to_build(self.attempts.declare("deepspeed", self.stack.deepspeed).to_build)
@@ -250,8 +251,20 @@ class WheelSolve:
             found = self.attempts.solve(self.requirements, constraints, preferences, [*options, *flags])
             return [entry for entry in found if not self.conda.provides(entry["name"], entry["version"])]
 
+        before = len(self.requirements)
         while True:
-            entries = attempt()
+            try:
+                entries = attempt()
+            except Unsolvable:
+                # pip would build in an environment apart. Here the project's own versions have to do.
+                bare = [
+                    name_of(need) + "".join(need.partition(";")[1:]) for need in self.requirements[before:]
+                ]
+                if bare == self.requirements[before:]:
+                    raise
+                self._needs_met += self.requirements[before:]
+                self.requirements[before:] = bare
+                continue
             for name in self._avoidable(entries) if self.own else ():
                 dates, self.attempts.dates = self.attempts.dates, self.attempts.dates.freeing([name])
                 try:
@@ -278,7 +291,8 @@ class WheelSolve:
         return package_of({**entry, "wheels": wheels} if wheels else entry, self.resolver, self.pins)
 
     def _need_to_build(self, needs: Sequence[str]) -> None:
-        self.requirements += [need for need in needs if need not in self.requirements]
+        needs = [project_facts().build_aliases.get(name_of(need), need) for need in needs]
+        self.requirements += [need for need in needs if need not in (*self.requirements, *self._needs_met)]
         self._needed_to_build.update(map(name_of, needs))
 
     def _avoidable(self, entries: Sequence[PylockTable]) -> list[str]:
@@ -304,8 +318,10 @@ class WheelSolve:
             self._wheels[entry["name"], entry["version"]] = here.get(entry["name"], [])
             if entry["name"] in here or not self.attempts.examine(*self._package(entry)).compiled:
                 del sources[text]
+        # A package that nobody asked for by name is not worth a newer glibc, if an older release will do.
+        unnamed = sorted(here.keys() - map(name_of, self.requirements) - set(self._pinned))
         if not sources:
-            return []
+            return unnamed
         pythons = [
             p
             for p in dict.fromkeys((*self._pythons, *project_facts().wheel_pythons))
@@ -316,7 +332,7 @@ class WheelSolve:
         best = max(self._pythons, key=lambda python: len(elsewhere[python]), default="")
         if best and elsewhere[best]:
             raise OtherPython(best, list(elsewhere[best]))
-        return sorted({name for names in found for name in names if name not in self._pinned})
+        return unnamed + sorted({name for names in found for name in names if name not in self._pinned})
 
 
 def _is_met(need: Requirement, versions: Mapping[str, str]) -> bool:

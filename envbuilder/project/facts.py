@@ -31,6 +31,7 @@ class ProjectFacts(Record):
     undated: tuple[str, ...]
     followers: tuple[str, ...]
     default_build: tuple[str, ...]
+    build_aliases: dict[str, str]
     torch_libraries: Pattern
     not_from_an_index: Pattern
     conda: CondaFacts

@@ -7,6 +7,7 @@ import pytest
 from envbuilder.lock.file import read_lock
 from tests.support import packages
 from tests.support.packages import wheel
+from tests.support.server import Server
 from tests.support.tiny import PYTHON, STACKS, python_package
 
 OTHER = "3.12" if PYTHON != "3.12" else "3.11"
@@ -66,6 +67,23 @@ def test_wheels_win_over_source_by_glibc_or_by_release(tiny):
     assert [package.name for package in locked.python if not package.is_wheel] == ["deepspeed"]
     assert (locked.glibc, versions["fast"]) == ("2.34", "1.0")
     assert "needs glibc 2.34" in said
+
+
+def test_what_nobody_named_does_not_raise_glibc_and_a_build_takes_the_projects_versions(tiny):
+    for built in (binary("deep", "1.0"), binary("deep", "2.0", glibc="2_34"), source("deep", "2.0")):
+        tiny.server.add(built)
+    system = '[build-system]\nrequires = ["numpy>=2"]\nbuild-backend = "missing"\n'
+    tiny.server.add(packages.sdist("old", "1.0", {"pyproject.toml": system}, ["deep"]))
+    locked, versions, _ = lock(tiny, "old", "numpy<2", "torch==2.8.0")
+    assert (locked.glibc, versions["deep"], versions["numpy"]) == ("", "1.0", "1.26.4")
+
+
+def test_a_build_of_torch_from_an_index_that_is_out_of_reach_has_an_override(tiny):
+    gone = Server()
+    gone.close()
+    env = {"ENVBUILDER_TORCH_SOURCE": None, "ENVBUILDER_PYTORCH_INDEX": f"{gone.url}/whl"}
+    said = tiny.run("lock", "--with", "torch==2.4.1+cu124", env=env, code=3).stderr
+    assert "--override torch==2.4.1\n" in said
 
 
 def test_packaging_follows_the_project_and_is_in_one_layer_only(tiny):
