@@ -72,7 +72,11 @@ PYTHON
         CPATH=$headers LIBRARY_PATH=$aio${LIBRARY_PATH:+:$LIBRARY_PATH} \
         TORCH_CUDA_ARCH_LIST=$gpu MAX_JOBS=$(nproc) CFLAGS="-I$aio" LDFLAGS="-L$aio -Wl,-rpath,$aio" \
         "${install[@]}" --verbose --no-build-isolation "$carried"/deepspeed-*.tar.gz \
-        >"$work/result/logs/build.log" 2>&1 || { tail -n 40 "$work/result/logs/build.log"; exit 1; }
+        >"$work/result/logs/build.log" 2>&1 || {
+        grep -aE -m 20 'error *:|fatal|Error' "$work/result/logs/build.log" | cut -c -300 || true
+        echo "The ops did not build. $out/logs.tar.gz has the whole log." >&2
+        exit 1
+    }
 
     # One hung check must not use up a short loan of the machine.
     echo "$SECONDS s: checking"
