@@ -54,11 +54,11 @@ class CondaLayer:
         same = canonicalize_version(self.versions.get(name, "")) == canonicalize_version(version)
         return same or name in self._held
 
-    def constraints(self) -> list[str]:
-        """What a wheel must meet to stand in for one of these."""
+    def constraints(self, wheels: Collection[str]) -> list[str]:
+        """What a wheel must meet to stand in for one of these. Those named in `wheels` answer for themselves."""
         found = [f"{name}=={self.versions[name]}" for name in sorted(self._held)]
         for name, package in self._python.items():
-            for need in package.depends if name not in project_facts().followers else ():
+            for need in package.depends if name not in (*wheels, *project_facts().followers) else ():
                 if (limit := _RANGE.fullmatch(need)) and _pypi_name(limit[1]) in self.versions:
                     found.append(_pypi_name(limit[1]) + limit[2])
         return found

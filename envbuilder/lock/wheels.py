@@ -117,7 +117,7 @@ class WheelSolve:
         self.resolver.forced = [held.get(name_of(text), text) for text in extras.forced]
         constraints = [
             *self.specs.constraints,
-            *self.conda.constraints(),
+            *self.conda.constraints([*map(name_of, extras.wheels)]),
             *held.values(),
             *extras.constraints,
         ]
