@@ -9,8 +9,9 @@ from envbuilder.certificate import evidence
 from envbuilder.matrix import data
 from envbuilder.matrix.catalog import SUFFIXES, Catalog, facts_of
 from envbuilder.matrix.gpus import GpuNames, Unsupported, ascending, on_host
+from envbuilder.matrix.libraries import recorded_versions
 from envbuilder.matrix.packages import load_package
-from envbuilder.matrix.request import accepts, label, name_of, parse_driver, requested
+from envbuilder.matrix.request import accepts, label, name_of, parse_driver, requested, specified
 from envbuilder.matrix.rules import PACKAGES, UNKNOWN, Problem, Rules, holds
 from envbuilder.matrix.search import Machine, Search, clashes
 from envbuilder.matrix.stack import Extras, Origin, Request, Specs
@@ -232,6 +233,9 @@ class Matrix:
     def _unjudged(self, stack: Stack, extras: Extras) -> tuple[str, ...]:
         """The extras of which neither a rule nor a package's file says anything, and all from a URL."""
         ruled = {limit.package for limit in self.rules.limits(facts_of(stack))}
+        recorded = recorded_versions(self.folder, stack.torch).keys()
+        if not extras.as_of and recorded.isdisjoint(specified(extras)):  # then they get what passed
+            ruled |= recorded
         texts = {name_of(text): text for text in (*extras.wheels, *extras.conda, *extras.exported)}
         judged = {name for name in texts if name in ruled or load_package(name).limits}
         return tuple(sorted(name for name, text in texts.items() if name not in judged or "@" in text))
