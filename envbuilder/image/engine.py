@@ -1,6 +1,9 @@
 """The Docker engine, through its own command, so that the user's context and log-ins apply."""
 
+import contextlib
 import functools
+import hashlib
+import io
 import json
 import os
 import re
@@ -9,10 +12,9 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from envbuilder import host
 from envbuilder.image import labels
@@ -23,6 +25,8 @@ from envbuilder.support.files import write_text
 from envbuilder.support.progress import Reporter
 
 SHARED_MEMORY = "8g"  # a limit, not a reservation. Docker's own 64 MB stops NCCL and data loaders.
+T = TypeVar("T")
+
 _ANSWER_SECONDS = 60
 _DENIED = re.compile(r"(?i)unauthorized|denied|no basic auth|authentication required|authorization failed")
 
@@ -35,20 +39,6 @@ class Image:
     tags: tuple[str, ...]
     repo_digests: tuple[str, ...]
     size: int
-
-
-@dataclass(frozen=True)
-class Archive:
-    """An image as `docker save` writes it."""
-
-    tar: tarfile.TarFile
-    config_name: str
-    layer_names: tuple[str, ...]
-
-    def open(self, name: str) -> IO[bytes]:
-        if not (file := self.tar.extractfile(name)):
-            raise Unavailable(f"`docker save` left out {name}.")
-        return file
 
 
 def last_line(finished: process.Finished) -> str:
@@ -146,23 +136,42 @@ def obtain(reference: str, reporter: Reporter) -> Image:
     return inspect(reference) or pull(reference, reporter)
 
 
-@contextmanager
-def saved(image: Image) -> Iterator[Archive]:
-    with cache.in_use(), tempfile.TemporaryDirectory(prefix="saved-", dir=cache.part("sources")) as scratch:
-        if (free := shutil.disk_usage(scratch).free) < image.size:
-            raise Unavailable(
-                f"Too little disk: a copy of the image needs {image.size / 1e9:.1f} GB at {scratch}, "
-                f"and {free / 1e9:.1f} GB is free.",
-                hint="Free some space, or move the cache with ENVBUILDER_CACHE_DIR.",
-            )
-        path = Path(scratch, "image.tar")
-        docker("saving the image", "save", "--output", path, image.id)
-        with tarfile.open(path) as tar:
-            path.unlink()  # it is open, so from here on not even a kill leaves it behind
-            listing = json.load(Archive(tar, "", ()).open("manifest.json"))
-            if len(listing) != 1:
-                raise Refused(f"The image {image.id[:19]} holds {len(listing)} platforms, not one.")
-            yield Archive(tar, listing[0]["Config"], tuple(listing[0]["Layers"]))
+def save(image: Image, take: Callable[[io.BufferedReader], T]) -> tuple[bytes, list[T]]:
+    """The image's config, and what `take` made of each layer. They are streamed, so no copy is kept."""
+    documents: dict[str, bytes] = {}
+    taken: dict[str, T] = {}
+    links: dict[str, str] = {}  # a layer that occurs twice
+    with tempfile.TemporaryDirectory(prefix="envbuilder-") as scratch:
+        os.mkfifo(pipe := Path(scratch, "image.tar"))
+        held = open(pipe, "r+b", buffering=0)  # noqa: SIM115 - so that neither end waits for the other to open
+
+        def write() -> None:
+            with held:
+                finished = process.run(["sh", "-c", 'exec docker save "$0" >"$1"', image.id, pipe])
+            if not finished.ok:
+                raise failure("saving the image", finished)
+
+        def read(stream: IO[bytes]) -> None:
+            with (
+                contextlib.suppress(tarfile.ReadError),
+                tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as tar,
+            ):
+                for member in tar:
+                    if member.issym():
+                        links[member.name] = os.path.normpath(f"{member.name}/../{member.linkname}")
+                    elif isinstance(file := tar.extractfile(member), io.BufferedReader):
+                        if file.peek(2)[:2] in (b'{"', b"[{", b"{\n"):
+                            documents[member.name] = file.read()
+                        else:
+                            taken[member.name] = take(file)
+            stream.read()  # the padding
+
+        with pipe.open("rb") as stream:
+            process.together([write, lambda: read(stream)])
+    listing = json.loads(documents["manifest.json"])
+    if len(listing) != 1:
+        raise Refused(f"The image {image.id[:19]} holds {len(listing)} platforms, not one.")
+    return documents[listing[0]["Config"]], [taken[links.get(name, name)] for name in listing[0]["Layers"]]
 
 
 def _ids_are_config_digests() -> bool:
@@ -176,8 +185,7 @@ def config_digest(image: Image) -> str:
         return image.id
     note = cache.part("sources") / f"image-{image.id.partition(':')[2]}.txt"
     if not note.exists():
-        with saved(image) as archive:
-            write_text(note, f"sha256:{os.path.basename(archive.config_name).removesuffix('.json')}")
+        write_text(note, f"sha256:{hashlib.sha256(save(image, lambda _: None)[0]).hexdigest()}")
     return note.read_text()
 
 

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import gzip
 import hashlib
+import io
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +17,8 @@ from typing import IO, Any
 
 from envbuilder import host
 from envbuilder.image import engine
-from envbuilder.support import cache
-from envbuilder.support.errors import Refused
+from envbuilder.support import cache, process
+from envbuilder.support.errors import Refused, Unavailable
 from envbuilder.support.progress import Step
 
 Json = dict[str, Any]
@@ -29,6 +31,7 @@ _GZIP = "application/vnd.oci.image.layer.v1.tar+gzip"
 _PACKED = {b"\x1f\x8b": _GZIP, b"\x28\xb5": "application/vnd.oci.image.layer.v1.tar+zstd"}
 _PIECE = 16 << 20
 _MOST_THREADS = 16
+_PACKED_SHARE = 0.55
 
 
 def describe(media_type: str, body: bytes) -> Json:
@@ -89,12 +92,12 @@ def gzipped(file: IO[bytes], piece: int = _PIECE) -> Iterator[bytes]:
             yield from pool.map(compress, pieces)
 
 
-def _pack(layer: IO[bytes], folder: Path) -> Json:
-    kind = _PACKED.get(layer.read(2))  # containerd's image store saves layers as it holds them
-    layer.seek(0)
+def _pack(folder: Path, layer: io.BufferedReader) -> Json:
+    kind = _PACKED.get(layer.peek(2)[:2])  # containerd's image store saves layers as it holds them
     digest = hashlib.sha256()
     with (folder / "partial").open("wb") as file:
         for piece in iter(lambda: layer.read(_PIECE), b"") if kind else gzipped(layer):
+            process.checkpoint()
             digest.update(piece)
             file.write(piece)
     size = (folder / "partial").rename(folder / digest.hexdigest()).stat().st_size
@@ -105,14 +108,16 @@ def _pack(layer: IO[bytes], folder: Path) -> Json:
 def packed(image: engine.Image, step: Step) -> Iterator[tuple[Manifest, list[bytes | Path]]]:
     """The image's manifest and its blobs."""
     with cache.in_use(), tempfile.TemporaryDirectory(prefix="packed-", dir=cache.part("sources")) as scratch:
-        step.detail = "saving the image"
-        layers: list[Json] = []
-        with engine.saved(image) as archive:
-            config = archive.open(archive.config_name).read()
-            if describe(CONFIG, config)["digest"] != engine.config_digest(image):
-                raise Refused("`docker save` gave another image than the one that was asked for.")
-            for name in archive.layer_names:
-                step.detail = f"packing layer {len(layers) + 1} of {len(archive.layer_names)}"
-                layers.append(_pack(archive.open(name), Path(scratch)))
+        need, free = image.size * _PACKED_SHARE, shutil.disk_usage(scratch).free
+        if free < need:
+            raise Unavailable(
+                f"Too little disk: the packed image needs {need / 1e9:.1f} GB at {scratch}, "
+                f"and {free / 1e9:.1f} GB is free.",
+                hint="Free some space, or move the cache with ENVBUILDER_CACHE_DIR.",
+            )
+        step.detail = "saving and packing the image"
+        config, layers = engine.save(image, functools.partial(_pack, Path(scratch)))
+        if describe(CONFIG, config)["digest"] != engine.config_digest(image):
+            raise Refused("`docker save` gave another image than the one that was asked for.")
         step.detail = f"{sum(layer['size'] for layer in layers) / 1e6:.0f} MB"
         yield Manifest.of(config=describe(CONFIG, config), layers=layers), [config, *Path(scratch).iterdir()]

@@ -233,6 +233,10 @@ def test_certificates_pushed_at_once_all_arrive(folder, repository):
 
 def test_the_config_digest_is_found_where_it_is_not_the_id(image, monkeypatch):
     monkeypatch.setattr(engine, "_ids_are_config_digests", lambda: False)
+    labelled = engine.labelled  # a real image of this row would take minutes to save
+    monkeypatch.setattr(
+        engine, "labelled", lambda *label: (one for one in labelled(*label) if one.size < 1e8)
+    )
     assert engine.find(image.digest, ROW).id == image.found.id
     assert engine.find(f"sha256:{'1' * 64}", ROW) is None
 
