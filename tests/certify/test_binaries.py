@@ -54,13 +54,13 @@ def test_one_fitting_variant_is_enough_and_a_file_that_is_no_library_is_passed_o
     ("built", "said"),
     [
         ({"sms": (80, 90), "uses": (NEW_ABI,)}, "does not load.*undefined symbol"),
-        ({"sms": (80, 100)}, "no machine code for compute capability 9.0"),
+        ({"sms": (80,), "ptx": (100,)}, "no machine code for compute capability 9.0"),
         ({}, "built without its CUDA kernels"),
     ],
 )
 def test_a_packages_own_library_must_load_and_serve_every_target(install, built, said):
-    context = install("good", {"good.so": library(sms=(80, 90))})
-    assert binaries.load(context, "good", "good*") == {"code": {"good.so": ["sm_80", "sm_90"]}}
+    context = install("good", {"good.so": library(sms=(86,), ptx=(80,))})
+    assert binaries.load(context, "good", "good*") == {"code": {"good.so": ["compute_80", "sm_86"]}}
     install("bad", {"bad.so": library(**built)})
     with pytest.raises(Failure, match=said):
         binaries.load(context, "bad", "bad*")

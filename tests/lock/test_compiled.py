@@ -143,6 +143,15 @@ def test_an_unfit_wheel_gives_way_to_an_older_release(flash, built, why):
     assert locked(flash, "flash-attn").version == "2.7.4.post1+cu12torch2.4cxx11abifalse"
 
 
+def test_a_wheel_is_judged_by_the_torch_that_is_locked_when_that_comes_from_pytorchs_index(flash):
+    files = {"torch/__init__.py": "", "torch/lib/libc10.so": library(defines=(NEW_ABI,))}
+    flash.server.files.update([packages.wheel("torch", "2.4.1+cu124", ["triton==3.0.0"], files)])
+    publish(flash, "2.8.3")
+    publish(flash, "2.7.4.post1", uses=(NEW_ABI,))
+    lock(flash, "flash-attn", env={"ENVBUILDER_TORCH_SOURCE": "pytorch"})
+    assert locked(flash, "flash-attn").version.startswith("2.7.4.post1+")
+
+
 def test_a_pin_with_no_wheel_is_compiled_and_an_unrelated_package_rebuilds_nothing(flash):
     def key():
         return build_key(read_lock(flash.root / "out/conda-lock.yml"), locked(flash, "flash-attn"))

@@ -12,8 +12,10 @@ NEW_ABI = "_ZN3c105ErrorC2ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11ch
 
 
 @functools.cache
-def library(*, defines=(), uses=(), sms=(), needs=(), glibc=None):
-    entries = b"".join(struct.pack("<H2xIQ12xI8xQ", 2, 48, 0, sm, 0) for sm in sms)
+def library(*, defines=(), uses=(), sms=(), ptx=(), needs=(), glibc=None):
+    entries = b"".join(
+        struct.pack("<H2xIQ12xI8xQ", 1 if sm in ptx else 2, 48, 0, sm, 0) for sm in (*sms, *ptx)
+    )
     fatbin = struct.pack("<I2xHQ", 0xBA55ED50, 16, len(entries)) + entries
     code = "".join(f"void {name}(void) {{}}\n" for name in defines)
     code += "".join(f"void {name}(void); void use{name}(void) {{ {name}(); }}\n" for name in uses)

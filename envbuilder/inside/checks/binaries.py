@@ -22,7 +22,7 @@ _OTHER_BUILD = (
 )
 
 
-def _libraries(distribution: metadata.Distribution) -> dict[str, Path]:
+def libraries(distribution: metadata.Distribution) -> dict[str, Path]:
     files = (file for file in distribution.files or () if re.search(r"\.so(\.\d+)*$", file.name))
     return {str(file): Path(file.locate()) for file in files}
 
@@ -42,7 +42,7 @@ def extensions(context: Context) -> Details:
     for distribution in metadata.distributions():
         name = normalised(distribution.metadata["Name"] or "")
         if name != "torch" and not name.startswith("nvidia-"):  # the check `libraries` looks at those
-            for path, linkage in _linkages(list(_libraries(distribution).values())):
+            for path, linkage in _linkages(list(libraries(distribution).values())):
                 found[name, distribution.version, path.name] = linkage
     torch_own = _linkages(list((package_folder("torch") / "lib").glob("*.so")))
     offered = set().union(*(one.defined for _, one in torch_own), *(one.defined for one in found.values()))
@@ -65,11 +65,14 @@ def extensions(context: Context) -> Details:
 
 
 def load(context: Context, name: str, *patterns: str, share: float = 1) -> Details:
-    """Each of the package's libraries that matches loads with every symbol resolved, and serves the targets."""
+    """Each of the package's libraries that matches loads with every symbol resolved, and serves the targets.
+
+    PTX counts here: makers ship no more than that for the newest GPUs, which are among a row's default targets.
+    """
     if not context.on_gpu:
         toolchain.load_driver_stub()
     code = {}
-    for file, path in _libraries(metadata.distribution(name)).items():
+    for file, path in libraries(metadata.distribution(name)).items():
         if not any(fnmatch.fnmatch(file, pattern) for pattern in patterns):
             continue
         has_kernels = fatbin.read(path)
@@ -79,6 +82,6 @@ def load(context: Context, name: str, *patterns: str, share: float = 1) -> Detai
             raise Failure(f"{name} does not load: {error}", _OTHER_BUILD) from None
         if has_kernels:
             fix = f"Name only GPUs that {name} supports with --gpu, or take another release of it."
-            code[path.name] = require_code(name, path, targets(context), fix, share=share)
+            code[path.name] = require_code(name, path, targets(context), fix, share=share, ptx=True)
     require(code, f"{name} was built without its CUDA kernels", _OTHER_BUILD)
     return {"code": code}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -59,7 +60,8 @@ def flash_attn(context: Context) -> Details:
 
 
 def xformers(context: Context) -> Details:
-    found = binaries.load(context, "xformers", "xformers/_C.*", share=0.5)
+    has_library = binaries.libraries(metadata.distribution("xformers"))  # the later releases are Python alone
+    found = binaries.load(context, "xformers", "xformers/_C.*", share=0.5) if has_library else {}
     from xformers.ops import memory_efficient_attention as kernel
 
     return {**found, **(_attention(context, "xformers", kernel) if context.on_gpu else {})}

@@ -31,9 +31,11 @@ def _share(sources: Sequence[set[fatbin.Cubin]], target: str) -> float:
     return served / max(len(sources), 1)
 
 
-def require_code(what: str, path: Path, wanted: Sequence[str], fix: str, *, share: float = 1) -> list[str]:
+def require_code(
+    what: str, path: Path, wanted: Sequence[str], fix: str, *, share: float = 1, ptx: bool = False
+) -> list[str]:
     """`share` of the library's CUDA sources must serve each target. Gives the architectures that it holds."""
-    sources = fatbin.read(path)
+    sources = fatbin.read(path, ptx=ptx)
     held = [str(cubin) for cubin in sorted(set().union(*sources))]
     missing = [target for target in wanted if _share(sources, target) < share]
     require(
