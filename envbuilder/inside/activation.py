@@ -20,6 +20,8 @@ ACTIVE = "ENVBUILDER_PREFIX"
 METADATA = "share/envbuilder"  # layout.py has the files that this one does not read
 LIBRARY_FOLDERS = f"{METADATA}/library-folders.txt"
 GPU_TARGETS = f"{METADATA}/gpu-targets.txt"
+CONDA_SCRIPTS = "etc/conda/activate.d"
+CONDA_VARIABLES = f"{METADATA}/conda-variables"  # what those set
 IN_USE = LIBRARY_FOLDERS  # any file that every environment has: a running job holds a lock on it
 OFD_GETLK, _OFD_SETLK = 36, 37  # these locks pass through exec, and NFS shows them to other nodes
 WHOLE_FILE = bytes(32)  # a `struct flock` for reading
@@ -52,10 +54,19 @@ def _library_path(prefix: str, theirs: str) -> str:
     )
 
 
+def _conda_variables(prefix: str) -> dict[str, str]:
+    try:
+        with open(f"{prefix}/{CONDA_VARIABLES}", "rb") as file:
+            return dict(pair.partition("=")[::2] for pair in os.fsdecode(file.read()).split("\0") if pair)
+    except FileNotFoundError:
+        return {}
+
+
 def variables(prefix: str, environ: Mapping[str, str]) -> dict[str, str | None]:
     """What to change in `environ`. None unsets."""
     cuda = f"{prefix}/cuda"
     changes: dict[str, str | None] = {
+        **_conda_variables(prefix),
         ACTIVE: prefix,
         "PATH": _ahead([f"{prefix}/bin"], environ.get("PATH") or os.defpath),
         "CUDA_HOME": cuda,
@@ -208,6 +219,8 @@ def on_start() -> None:
         _activate_self(prefix)
     if theirs and theirs != os.environ["LD_LIBRARY_PATH"]:
         _restart_if_hidden(theirs)
+    if prefix == IMAGE_PREFIX:  # the image's ENV was written before these were known
+        os.environ.update({**_conda_variables(prefix), **os.environ})
     hold(prefix)
     _load_cxx_runtime(prefix)
     _default_targets(prefix)

@@ -181,6 +181,11 @@ class Installer:
             self._link(plan)
         self._install_sources([package for package in plan["sources"] if package not in first])
         self.install_local()
+        if "record" in plan and (self.prefix / activation.CONDA_SCRIPTS).is_dir():
+            with self.step("Read the conda packages' activation scripts"):
+                clean = {"PATH": f"{self.prefix}/bin:{os.defpath}", "CONDA_PREFIX": str(self.prefix)}
+                command: Command = [self.python, "-IBS", INSIDE, "conda_scripts", self.prefix]
+                self.run(_CONDA, command, {**clean, "HOME": str(self.work)})
         record = [functools.partial(self._record, plan["record"])] if "record" in plan else []
         with self.step("Compile the bytecode and record the files"):
             if self.group_cache:  # for the modes of what was built

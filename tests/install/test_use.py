@@ -11,6 +11,7 @@ import pytest
 
 from envbuilder.inside import activation
 from envbuilder.install import replaced
+from tests.support import packages
 from tests.support.tiny import Tiny
 
 
@@ -144,6 +145,20 @@ def test_an_unactivated_python_loads_its_own_cuda_libraries_after_module_load(ma
     )
     (at_start,) = (line for line in shell(made, "sh", script, LD_LIBRARY_PATH=theirs) if "LD_LIB" in line)
     assert at_start.endswith(f"/nvidia/cuda_runtime/lib:{theirs}")
+
+
+def test_a_conda_packages_own_variables_are_set_but_not_its_compilers(tiny):
+    scripts = {
+        "java": 'export JAVA_HOME="$CONDA_PREFIX/lib/it\'s jvm"; echo noise',
+        "cc": "export CC=icc OTHER=1",
+    }
+    files = {f"etc/conda/activate.d/{name}.sh": text for name, text in scripts.items()}
+    tiny.server.add_conda(packages.conda("openjdk", "21", files))
+    (tiny.root / "environment.yml").write_text("dependencies: [openjdk]")
+    tiny.run("make", "--torch", "2.4", "-r", "environment.yml", "--out", "out", "--build-only")
+    real, show = (tiny.root / "out/env").resolve(), 'echo "${JAVA_HOME-}|${CC-}|${OTHER-}"'
+    lines = shell(tiny, "sh", f". out/activate; {show}; deactivate; {show}")
+    assert lines == [f"{real}/lib/it's jvm|{real}/bin/gcc|", "||"]
 
 
 def test_caches_move_when_home_cannot_be_written(made, tmp_path):
