@@ -50,6 +50,11 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def handle(self):
+        if self.rfile.peek(1)[:1] == b"\x16":  # a TLS greeting, which a real server answers so
+            return self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        return super().handle()
+
     def reply(self, status, body=b"", headers=()):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
