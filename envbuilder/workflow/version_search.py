@@ -65,7 +65,10 @@ class VersionSearch(Generic[T]):
         return None
 
     def _attempt(self, held: Versions) -> tuple[T, Sequence[Fault]] | None:
-        found = self.solve(held)
+        start = self.versions(self.first)
+        found = (
+            self.first if all(start[name] == version for name, version in held.items()) else self.solve(held)
+        )
         if found is None:
             return None
         key = frozenset(self.versions(found).items())
