@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError)
-_METADATA_FILES = ("PKG-INFO", "pyproject.toml", "requires.txt", "setup.py")
+_METADATA_FILES = ("PKG-INFO", "pyproject.toml", "requires.txt", "setup.py", "setup.cfg")
 
 
 def _metadata(members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:

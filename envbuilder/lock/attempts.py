@@ -57,7 +57,7 @@ _described: dict[tuple[str | None, ...], SourceFacts] = {}  # so that one comman
 
 def _cached_facts() -> dict[tuple[str, str], SourceFacts]:
     found = [
-        SourceFacts(*json.loads(path.read_text())) for path in cache.part("sources").glob("needs-1/*.json")
+        SourceFacts(*json.loads(path.read_text())) for path in cache.part("sources").glob("needs-2/*.json")
     ]
     return {(facts.name, facts.version): facts for facts in found}
 
@@ -176,7 +176,7 @@ class Attempts:
             self._tell_uv(facts)
         if facts != known and package.source == "pypi":  # a fork may have the same name and version
             write_text(
-                cache.part("sources") / f"needs-1/{package.name}-{package.version}.json", json.dumps(facts)
+                cache.part("sources") / f"needs-2/{package.name}-{package.version}.json", json.dumps(facts)
             )
         self._facts[key] = facts
         return facts

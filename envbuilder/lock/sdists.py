@@ -1,7 +1,14 @@
 """Source packages: get their files, and read what they need without running them."""
 
+import ast
+import configparser
+import contextlib
 import email
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
 
 from envbuilder.inside import archives
 from envbuilder.lock.model import PythonPackage
@@ -34,7 +41,39 @@ def check_out(package: PythonPackage, folder: Path, sources: Sources, log: Path)
 def build_needs(project: Path) -> list[str]:
     settings = project / "pyproject.toml"
     system = read_toml(settings).get("build-system", {}) if settings.is_file() else {}
-    return list(system.get("requires", _DEFAULT_BUILD_NEEDS))
+    return list(dict.fromkeys((*system.get("requires", _DEFAULT_BUILD_NEEDS), *_setup_requires(project))))
+
+
+def _listed(value: ast.expr, assigned: Mapping[str, ast.expr]) -> Iterator[str]:
+    """The strings of a list that is written out. What depends on a condition is not taken."""
+    if isinstance(value, ast.Constant) and isinstance(value.value, str):
+        yield value.value
+    elif isinstance(value, ast.Name) and value.id in assigned:
+        yield from _listed(assigned[value.id], {})
+    elif isinstance(value, ast.List | ast.Tuple | ast.BinOp):
+        for part in (value.left, value.right) if isinstance(value, ast.BinOp) else value.elts:
+            yield from _listed(part, assigned)
+
+
+def _setup_requires(project: Path) -> Iterator[str]:
+    """setuptools would fetch these in the middle of the build. Without setuptools-scm, the version is 0.0.0."""
+    texts: list[str] = []
+    with contextlib.suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the file's own escapes
+        nodes = list(ast.walk(ast.parse((project / "setup.py").read_bytes())))
+        assigned = {
+            ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)
+        }
+        for node in nodes:
+            if isinstance(node, ast.keyword) and node.arg == "setup_requires":
+                texts += _listed(node.value, assigned)
+    with contextlib.suppress(configparser.Error, ValueError):
+        settings = configparser.ConfigParser(interpolation=None)
+        settings.read(project / "setup.cfg", "utf-8")
+        texts += settings.get("options", "setup_requires").splitlines()
+    for text in texts:
+        with contextlib.suppress(InvalidRequirement):
+            yield str(Requirement(text.strip()))
 
 
 def runtime_needs(project: Path) -> list[str]:

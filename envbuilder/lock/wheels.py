@@ -64,15 +64,16 @@ class WheelSolve:
         self.requirements = [f"deepspeed=={stack.deepspeed}", *specs.wheels]
         self._torch_index = TorchIndex(resolver.sources, stack.torch_cuda)
         self._from_torch_index: dict[str, str] = {}
-        self._needed_to_build: set[str] = set()
+        self._to_build: dict[str, list[str]] = {}  # what each source package of the answer needs
         self._pythons: Sequence[str] = ()  # that the stack could have in place of its own
         self._pinned: Collection[str] = ()
         self._wheels: dict[tuple[str, str], list[PylockTable]] = {}  # of sdists, on any glibc
         self._only_binary: list[str] = []
-        self._needs_met: list[str] = []  # to build, by another version than they name
 
     def solve_stack(self) -> None:
-        self._need_to_build(self.attempts.declare("deepspeed", self.stack.deepspeed).to_build)
+        self._to_build["deepspeed"] = _aliased(
+            self.attempts.declare("deepspeed", self.stack.deepspeed).to_build
+        )
         if self.stack.torch_source == "pytorch":
             self._take_from_torch_index("torch", self.stack.torch)
         else:
@@ -140,6 +141,7 @@ class WheelSolve:
 
     def finish(self, packages: Packages, extras: Extras) -> tuple[PythonPackage, ...]:
         """With each one's source and group, and in the order in which source packages are built."""
+        needed = {name_of(need) for needs in self._to_build.values() for need in needs}
         updated, own = [], {*self.own, *project_facts().followers}
         for name, package in sorted(packages.items()):
             source = "pytorch" if name in self._from_torch_index else package.source
@@ -147,9 +149,7 @@ class WheelSolve:
                 source = "url"
             group = load_layers().group(name) if name in own else "extras"
             updated.append(package.model_copy(update={"source": source, "group": group}))
-        return tuple(
-            sorted(updated, key=lambda found: found.is_wheel or found.name not in self._needed_to_build)
-        )
+        return tuple(sorted(updated, key=lambda found: found.is_wheel or found.name not in needed))
 
     def _take_from_torch_index(self, name: str, version: str) -> None:
         """If the index has no such build, the next solve chooses among the versions that it has."""
@@ -248,22 +248,25 @@ class WheelSolve:
 
         def attempt(*binary: str) -> list[PylockTable]:
             flags = [f"--only-binary={name}" for name in (*self._only_binary, *binary)]
-            found = self.attempts.solve(self.requirements, constraints, preferences, [*options, *flags])
+            needs = [need for needs in self._to_build.values() for need in needs]
+            found = self.attempts.solve(
+                [*self.requirements, *needs], constraints, preferences, [*options, *flags]
+            )
             return [entry for entry in found if not self.conda.provides(entry["name"], entry["version"])]
 
-        before = len(self.requirements)
+        dropped: set[str] = set()
+        added: dict[str, list[str]] = {}
         while True:
             try:
                 entries = attempt()
             except Unsolvable:
                 # pip would build in an environment apart. Here the project's own versions have to do.
-                bare = [
-                    name_of(need) + "".join(need.partition(";")[1:]) for need in self.requirements[before:]
-                ]
-                if bare == self.requirements[before:]:
+                bare = {
+                    name: [name_of(n) + "".join(n.partition(";")[1:]) for n in added[name]] for name in added
+                }
+                if bare == added:
                     raise
-                self._needs_met += self.requirements[before:]
-                self.requirements[before:] = bare
+                self._to_build |= (added := bare)
                 continue
             for name in self._avoidable(entries) if self.own else ():
                 dates, self.attempts.dates = self.attempts.dates, self.attempts.dates.freeing([name])
@@ -272,28 +275,31 @@ class WheelSolve:
                     self._only_binary.append(name)
                 except Unsolvable:
                     self.attempts.dates = dates
-            before, packages = len(self.requirements), {}
-            for entry in entries:
-                package, url = self._package(entry)
+            packages, added = {}, {}
+            for package, url in map(self._package, entries):
                 packages[package.name] = package
                 if not package.is_wheel:
-                    self._need_to_build(self.attempts.examine(package, url).to_build)
+                    needs = self.attempts.examine(package, url).to_build
+                    added |= {} if package.name in self._to_build else {package.name: _aliased(needs)}
+            # An earlier answer may have had a source package that this one does without.
+            gone = {
+                name for name in self._to_build if name not in packages or packages[name].is_wheel
+            } - dropped
+            dropped |= gone
+            self._to_build = {
+                name: needs for name, needs in self._to_build.items() if name not in gone
+            } | added
             # A need that the answer already meets calls for no second solve.
             versions = {
                 **self.conda.versions,
                 **{name: package.version for name, package in packages.items()},
             }
-            if all(_is_met(Requirement(text), versions) for text in self.requirements[before:]):
+            if not gone and all(_is_met(Requirement(n), versions) for needs in added.values() for n in needs):
                 return packages
 
     def _package(self, entry: PylockTable) -> tuple[PythonPackage, str]:
         wheels = self._wheels.get((entry["name"], entry["version"]))
         return package_of({**entry, "wheels": wheels} if wheels else entry, self.resolver, self.pins)
-
-    def _need_to_build(self, needs: Sequence[str]) -> None:
-        needs = [project_facts().build_aliases.get(name_of(need), need) for need in needs]
-        self.requirements += [need for need in needs if need not in (*self.requirements, *self._needs_met)]
-        self._needed_to_build.update(map(name_of, needs))
 
     def _avoidable(self, entries: Sequence[PylockTable]) -> list[str]:
         """Wheels before source: on a newer glibc, or on another Python, or else of another release.
@@ -333,6 +339,10 @@ class WheelSolve:
         if best and elsewhere[best]:
             raise OtherPython(best, list(elsewhere[best]))
         return unnamed + sorted({name for names in found for name in names if name not in self._pinned})
+
+
+def _aliased(needs: Sequence[str]) -> list[str]:
+    return [project_facts().build_aliases.get(name_of(need), need) for need in needs]
 
 
 def _is_met(need: Requirement, versions: Mapping[str, str]) -> bool:

@@ -35,6 +35,13 @@ def test_needs_are_read_and_the_sources_stay_packed(tmp_path, top):
     assert not (project / "op.cu").exists()
 
 
+def test_what_setuptools_would_fetch_is_needed_to_build(tmp_path):
+    script = 'scm = ["setuptools_scm[toml]"]\nsetup(setup_requires=scm + ["cython"] + (["x"] if "t" in argv else []))'
+    files = {"setup.py": script, "setup.cfg": "[options]\nsetup_requires =\n  pbr>=2\n"}
+    project = sdists.unpack(pack(tmp_path, files), tmp_path / "out", metadata_only=True)
+    assert sdists.build_needs(project) == ["setuptools", "wheel", "setuptools_scm[toml]", "cython", "pbr>=2"]
+
+
 def test_settings_behind_a_link_are_read(tmp_path):
     archive = pack(tmp_path, {"shared.toml": SETTINGS}, links=[("pyproject.toml", "shared.toml")])
     assert sdists.build_needs(sdists.unpack(archive, tmp_path / "out", metadata_only=True)) == ["torch"]
