@@ -139,15 +139,26 @@ async def _solve(job: Json, index: rattler.SourceConfig) -> list[Json]:
     if any(names[spec] not in present for spec in job["extras"]):
         return absent
     where["locked_packages"] = list({r.name.normalized: r for r in (*stack, *await files(kept))}.values())
-    # An export's versions may be another channel's. Where they cannot be had, its names still count.
+    # An export's versions may be another channel's: then older ones come next, and any at all last.
     exported = [spec for spec in exported if names[spec] in present]
-    listed = {record.name.normalized for record in await query(exported)}
-    specs = job["specs"] + job["extras"]
-    try:
-        nearest = [spec if names[spec] in listed else names[spec] for spec in exported]
-        records = await rattler.solve([_channel(job)], specs + nearest, **where)
-    except exceptions.SolverError:
-        records = await rattler.solve([_channel(job)], specs + [names[spec] for spec in exported], **where)
+    choices = [exported, [re.sub(r"^([\w.-]+)[= ]+(?=\d)", r"\1<=", spec) for spec in exported]]
+    tries = [[names[spec] for spec in exported]]
+    for choice in reversed(choices):
+        listed = {record.name.normalized for record in await query(choice)}
+        tries.insert(
+            0,
+            [
+                new if names[spec] in listed else old
+                for spec, new, old in zip(exported, choice, tries[0], strict=True)
+            ],
+        )
+    for wanted in tries:
+        try:
+            records = await rattler.solve([_channel(job)], job["specs"] + job["extras"] + wanted, **where)
+            break
+        except exceptions.SolverError:
+            if wanted == tries[-1]:
+                raise
     return absent + _grouped(records, own)
 
 

@@ -142,7 +142,8 @@ class Choice:
         }
         try:
             process.together([solve, probe] if len(torches) > 1 else [solve])
-            if isinstance(outcome[0], Unsolvable) and len(torches) == 1 and not self.request.id:
+            account = outcome[0].output if isinstance(outcome[0], Unsolvable) else ""
+            if len(torches) == 1 and not self.request.id and any(name in account for name in _STEERED[1:]):
                 with contextlib.suppress(Unsolvable):
                     probe()  # for another DeepSpeed or bitsandbytes
         except _OtherStack:
