@@ -206,6 +206,7 @@ class Choice:
             others = "".join(f",!={v}" for v in self.catalog.known[field] if v not in versions)
             constraints.append(f"{field}>={min(versions, key=key)},<={max(versions, key=key)}{others}")
         preferences = {
+            **self.hints.kept(),
             **self.hints.keep,
             **self.hints.prefer,
             **{field: getattr(stack, field) for field in _STEERED},

@@ -84,6 +84,7 @@ def _clash(request: Request, error: Unsolvable) -> str:
     names = [*map(name_of, error.absent)] or _mentioned(error, (*(o.name for o in request.origins), *FIELDS))
     sides = [str(origin) for name in names for origin in request.origins_of(name)]
     sides += [f"--{name} {text}" for name in names if name in FIELDS and (text := _flag(request, name))]
+    sides += [f"the stack {request.id}"] if request.id and set(names) & set(FIELDS) else []
     reason = re.sub(
         r"(?:all of:|one of:)? ?(?:([\w.-]+)[<>=!]\S+ )(?:\1[<>=!]\S+ ){2,}",
         r" \1 (any release) ",
