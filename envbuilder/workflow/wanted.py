@@ -57,7 +57,10 @@ def want(flags: StackFlags, old: Lock | None, folder: Path) -> Wanted:
     """--with, --extra, --group and --override add to those of the lock in `folder`, and --without takes one back."""
     had, home = old.asked if old else Asked(), flags.project or folder
     packages = _standalone(flags.packages or ())
-    overrides, gone = [text.strip() for text in flags.overrides or ()], set(names(flags.without))
+    overrides, gone = (
+        [text.strip() for text in flags.overrides or ()],
+        set(names(map(os.path.normpath, flags.without or ()))),
+    )
     files = [os.path.relpath(path.resolve(), home.resolve()) for path in flags.files or ()]
     kept_files = [name for name in had.files if name not in map(os.path.normpath, flags.without or ())]
     added = set(map(name_of, packages))
