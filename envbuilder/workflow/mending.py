@@ -38,9 +38,12 @@ def _versions(lock: Lock) -> dict[str, Version]:
     return {package.name: Version(package.version) for package in lock.python}
 
 
+def _asked(lock: Lock) -> list[Requirement]:
+    return list(map(Requirement, (*lock.extras.wheels, *lock.extras.constraints, *lock.extras.forced)))
+
+
 def _pinned(lock: Lock) -> set[str]:
-    asked = map(Requirement, (*lock.extras.wheels, *lock.extras.constraints, *lock.extras.forced))
-    return {canonicalize_name(one.name) for one in asked if one.url or exact(one)}
+    return {canonicalize_name(one.name) for one in _asked(lock) if one.url or exact(one)}
 
 
 def _movable(lock: Lock) -> set[str]:
@@ -169,7 +172,9 @@ class Mender:
                 names += self._imported(check.name) or direct
             names = [name for name in dict.fromkeys(names) if name in _versions(self.first)]
             self.blamed |= {name: self.blamed.get(name, check.name) for name in names}
-            faults.append(Fault(check.name, tuple(n for n in names if n in self.unpinned), found.raising))
+            free = tuple(name for name in names if name in self.unpinned)
+            guesses = tuple(name for name in free if name not in (*found.raising, *found.named))
+            faults.append(Fault(check.name, free, found.raising, guesses))
         return faults
 
     def _imported(self, check: str) -> list[str]:
@@ -181,10 +186,16 @@ class Mender:
         return [self.owners[word] for word in words if self.owners.get(word) in self.unpinned]
 
     def _before(self, name: str, version: Version | None) -> Version | None:
-        """Asked of uv, which knows the mirrors and which wheels fit."""
+        """Asked of uv, which knows the mirrors and which wheels fit. It keeps to the user's range."""
         resolver = self.solver.resolver(self.first.stack)
         use_extras(resolver, self.first.extras)
-        found = resolver.look_up([f"{name}<{version.public}" if version else name], "--only-binary", name)
+        ranges = [
+            str(one.specifier)
+            for one in _asked(self.first)
+            if canonicalize_name(one.name) == name and not one.marker
+        ]
+        wanted = name + ",".join(filter(None, [*ranges, f"<{version.public}" if version else ""]))
+        found = resolver.look_up([wanted], "--only-binary", name)
         return None if isinstance(found, process.Finished) else Version(found[0]["version"])
 
     def _solve(self, wanted: Versions) -> Lock | None:

@@ -23,6 +23,7 @@ class Fault:
     check: str
     suspects: tuple[str, ...]  # the likeliest first; only packages that may move
     raising: tuple[str, ...] = ()  # those whose code was running. The others may as well be too old.
+    guesses: tuple[str, ...] = ()  # those that the error does not point at: they wait a turn longer
 
 
 @dataclass
@@ -47,7 +48,9 @@ class VersionSearch(Generic[T]):
             moves: dict[str, Version] = {}
             cleared: set[str] = set()
             for fault in faults:
-                for name in sorted(fault.suspects, key=lambda name: turns[name] // _TURN):
+                for name in sorted(
+                    fault.suspects, key=lambda name: turns[name] // _TURN + (name in fault.guesses)
+                ):
                     if version := moves.get(name) or self._next(name, fault):
                         moves[name] = version
                         # Those before it were moved, and are blamed all the same.

@@ -89,3 +89,10 @@ def test_a_broken_patch_release_is_tried_apart_from_its_series():
 
     assert VersionSearch({"a": Version("1.1.2")}, dict, before, dict, test, 9).run([blames("a")]) is None
     assert tested == ["1.1.1", "1.0.1"]
+
+
+def test_a_package_that_the_error_names_goes_far_back_before_a_guess_moves():
+    fault = Fault("check", ("a", "b"), ("a",), guesses=("b",))
+    found, tested = search({"a": 30, "b": 30}, lambda s: [fault] * (s["a"] > 10))
+    assert found == {"a": 10, "b": 30}
+    assert all(one["b"] == 30 for one in tested)

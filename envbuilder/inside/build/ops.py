@@ -115,8 +115,8 @@ def main(entry: str, source: str, out: str) -> None:
     )  # TMPDIR is the installer's scratch space
     settings = Settings(**job["ops"], jobs=job["jobs"])
     set_variables(job)
-    # Or a host with no GPU builds CPU stand-ins under the same names.
-    os.environ.update(DS_ACCELERATOR="cuda", DS_BUILD_OPS="0")
+    # Or a host with no GPU builds CPU stand-ins under the same names. With no op, no GPU is asked about.
+    os.environ.update(DS_ACCELERATOR="cuda" if settings.names else "cpu", DS_BUILD_OPS="0")
     os.chdir(source)
     detection = Path("deepspeed/accelerator/real_accelerator.py")
     if detection.exists() and b"elif is_current_accelerator_supported" in detection.read_bytes():
