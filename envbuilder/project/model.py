@@ -106,6 +106,7 @@ class Project:
             return
         if canonical in self.overrides and name != "pip":
             version, origin, exported = str(self.overrides[canonical].specifier), _OVERRIDE, False
+        version = re.sub(r"==([\d.]+)\.\*", r"=\1", version)  # conda refuses pip's spelling
         self.origins.append(Origin(name=canonical, text=name + version, where=origin))
         (self.exported if exported else self.conda).append(name + version)
 

@@ -222,7 +222,7 @@ def test_an_export_loses_its_system_libraries_and_what_pip_replaced():
         ("ffmpeg=4.3=0", "ffmpeg=4.3"),
         ("ffmpeg 4.3 0", "ffmpeg 4.3"),
         ("ffmpeg>=4,<5", "ffmpeg>=4,<5"),
-        ("pip=25.1", "pip==25.1.*"),
+        ("pip=25.1", "pip=25.1"),
     ],
 )
 def test_condas_own_spellings(spec, conda):
