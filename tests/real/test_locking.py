@@ -10,6 +10,7 @@ from envbuilder.lock.file import read_lock
 from tests.real.test_stack import ENVBUILDER
 
 pytestmark = pytest.mark.slow
+ONLY_SOURCE = {"deepspeed", "vllm-nccl-cu12"}  # PyPI has no wheel of these
 PYPROJECT = """\
 [project]
 name = "sample"
@@ -89,7 +90,7 @@ def test_it_locks_as_wheels_that_work_together(tmp_path, name, text, expected):
     assert {
         name: versions[name] for name in expected if versions[name] not in SpecifierSet(expected[name])
     } == {}
-    assert {package.name for package in lock.python if not package.is_wheel} <= {"deepspeed"}
+    assert {package.name for package in lock.python if not package.is_wheel} <= ONLY_SOURCE
     assert not {package.name for package in lock.conda} & {package.name for package in lock.python} - {
         "tzdata"
     }
