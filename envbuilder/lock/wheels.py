@@ -207,11 +207,13 @@ class WheelSolve:
             try:
                 packages = self._solve([*constraints, *added], preferences)
             except Unsolvable as error:
+                if not any(name_of(text) in error.output for text in added):
+                    raise  # the choice is not what stands in the way
                 errors.append(error)
             else:
                 constraints += added
                 return packages
-        raise errors[0] if choices[-1] else errors[-1]
+        raise errors[0]
 
     def _remedies(self, packages: Packages) -> list[list[str]]:
         """What this answer lacks by the packages' files: choices of constraints to solve again with."""
