@@ -19,7 +19,10 @@ _CALL = re.compile(
     r"TypeError: (?:[\w.<>]+\.(?=\w+\.))?(?:(?P<owner>\w+)\.)?(?P<function>\w+)\(\) "
     r"(?:got an unexpected keyword argument '(?P<argument>\w+)'|takes [\w ]+ positional arguments? but)"
 )
-_SUBCLASSED = re.compile(r"\w+(Trainer|TrainingArguments)")
+_BASES = re.compile(
+    r"(?<=\w)(?=((?:[A-Z]\w*)?(?:Trainer|TrainingArguments))$)"
+)  # of MyGRPOTrainer: GRPOTrainer, Trainer
+_FLAG = re.compile(r"not used by the HfArgumentParser: \['(?:--)?(\w+)")
 _FOLLOW_TORCH = (
     "torch",
     "triton",
@@ -63,12 +66,16 @@ def _model(entry: LogEntry) -> Span | None:
     return None
 
 
+def _flag(entry: LogEntry) -> Span | None:
+    found = _FLAG.search(entry.text)
+    return history.find("transformers", f":TrainingArguments.__init__({found[1]}") if found else None
+
+
 def _member(entry: LogEntry) -> Span | None:
     if entry.error != "AttributeError" or not (found := _ATTRIBUTE.search(entry.text)):
         return None
     owner = found[1] or found[2] or found[3]
-    base = _SUBCLASSED.fullmatch(owner)
-    for name in (owner, *([base[1]] if base else [])):
+    for name in (owner, *_BASES.findall(owner)):
         for library in _nearest_first(entry):
             span = history.find(library, f":{name}.{found[4]}")
             # Inside its own library, it is an object that was never set up, not another release.
@@ -141,6 +148,8 @@ def _clash(span: Span, asker: str) -> Clash:
         advice, pin = f"{verb} {library}, or {second}{f' ({other})' if other else ''}.", span.having()
         if span.gone and span.since:
             advice = f"Install a {library} in between, or {second}{f' ({other})' if other else ''}."
+        elif span.gone and library in _FOLLOW_TORCH:
+            advice = f"Best update the code that uses it: an older {library} means an older stack."
     kind = "removed-api" if asker == "the program" else "package-clash"
     return Clash(kind, cause.replace("the program", "The program"), advice, (pin,))
 
@@ -154,7 +163,12 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         cause = f"transformers knows the model type {span.key.rpartition('.')[2]} from {span.first}."
         return Clash("version-requirement", cause, "Raise transformers.", (span.having(),))
     dotted = _dotted(entry)
-    span = dotted or _member(entry) or (_argument(entry, call) if call and call["argument"] else None)
+    span = (
+        dotted
+        or _member(entry)
+        or _flag(entry)
+        or (_argument(entry, call) if call and call["argument"] else None)
+    )
     if not span or span.includes(versions.installed(log, span.library)):
         return None
     last = next(reversed(frames.callers(entry)), None)

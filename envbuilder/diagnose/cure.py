@@ -41,7 +41,9 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
     if any(one.specifier for one in said.values()) and not fault.pins:
         return {name: history.capped(one) for name, one in said.items()}, True
     if known := fault.pins or _own_pins(fault):
-        return stated.merged(map(Requirement, known)), bool(fault.pins) or not fault.signature.change
+        return stated.merged(history.capped(Requirement(one)) for one in known), bool(
+            fault.pins
+        ) or not fault.signature.change
     missing = (
         frames.distribution(fault.values["module"]) if fault.signature.kind == "missing-package" else None
     )

@@ -119,9 +119,8 @@ def _evidence(reading: Reading, chosen: list[Finding]) -> list[str]:
 
 
 def _may_be_a_clash(signature: Signature) -> bool:
-    return (
-        signature.topic in ("frames", "packages") and signature.kind != "own-module" and not signature.rebuild
-    )
+    about_names = signature.topic in ("frames", "packages") or signature.kind == "bad-arguments"
+    return about_names and signature.kind != "own-module" and not signature.rebuild
 
 
 def _advice(signature: Signature, entry: LogEntry | None, values: Mapping[str, str]) -> str:

@@ -40,6 +40,8 @@ CURES = {
     "kept by a decorator": (raised(KEYWORD.format("hf_hub_download", "use_auth_token")), "huggingface_hub", "0.34.0", "1.0.0"),
     "attribute": (raised("AttributeError: 'DynamicCache' object has no attribute 'get_max_length'"), "transformers", "4.47.1", "4.52.4"),
     "override": (raised(KEYWORD.format("Mine.compute_loss", "num_items_in_batch"), "transformers/trainer.py training_step self.compute_loss("), "transformers", "4.45.2", "4.47.0"),
+    "attribute of a subclass": (raised("AttributeError: 'MyGRPOTrainer' object has no attribute 'num_iterations'"), "trl", "0.16.0", "0.15.2"),
+    "flag": (raised("ValueError: Some specified arguments are not used by the HfArgumentParser: ['--evaluation_strategy', 'no']"), "transformers", "4.50.3", "4.51.0"),
     "model type": (raised("ValueError: The checkpoint has model type `qwen2_vl` but Transformers does not recognize this architecture."), "transformers", "4.45.2", "4.44.2"),
     "stated range": (REQUIRED.format("deepspeed", ">=0.10.0,<=0.16.9", "0.17.2"), "deepspeed", "0.16.9", "0.17.2"),
     "stated floor": (raised("ImportError: This needs `accelerate>=0.26.0`: Please run `pip install 'accelerate>=0.26.0'`"), "accelerate", "0.26.1", "0.25.0 1.16.0"),
