@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,8 @@ def test_the_docs_link_to_files_that_exist():
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_lists_todays_commands():
+    script = runpy.run_path(ROOT / "scripts/command_reference.py")
+    assert script["PAGE"].read_text() == script["page"](), "run: python scripts/command_reference.py"
