@@ -1,5 +1,6 @@
 """Fit a line with ZeRO-2, in one process, on a GPU if there is one."""
 
+import logging
 import os
 import socket
 
@@ -16,6 +17,9 @@ def main() -> None:
     import torch
     from termcolor import colored
 
+    logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    # With no GPU, DeepSpeed would first compile this op, which one process has no use for.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
