@@ -109,6 +109,7 @@ class WheelSolve:
                 raise Refused(f"The extra `{text}` would replace the stack's own {name}.")
         self.requirements += [
             *extras.wheels,
+            *(need for local in extras.editables for need in load_package(local.name).requires),
             *(name for name in facts.followers if name in self.conda.versions),
         ]
         self._pythons = pythons
