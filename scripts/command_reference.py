@@ -13,10 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs/commands.md"
 
 def _row(parameter: Any) -> str:
     flag = parameter.opts[0].startswith("-")
-    choices = "|".join(map(str, getattr(parameter.type, "choices", ())))
-    value = (
-        "" if getattr(parameter, "is_flag", False) else parameter.metavar or choices or parameter.name.upper()
-    )
+    value = "" if getattr(parameter, "is_flag", False) else parameter.metavar or parameter.name.upper()
     name = " ".join(filter(None, [", ".join(parameter.opts) if flag else "", value]))
     variable = f" Or set `{parameter.envvar}`." if parameter.envvar else ""
     return "| `{}` | {} |".format(
