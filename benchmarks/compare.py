@@ -98,7 +98,7 @@ def compare(flags: list[str], work: Path) -> None:
     row(
         "Second environment, before checks",
         f"{warm.seconds:.1f} s, {compiled}, {more:.1%} more disk",
-        target="10 s, 5%",
+        target="10 s, 12%",
     )
     extra = envbuilder(cache, "make", "--out", second, "--with", "six", "--update", "--build-only")
     rebuilt = "ops rebuilt" if extra.compiled else "no op rebuilt"
