@@ -30,7 +30,10 @@ def _waits_for_network(process: Path) -> bool:
     if re.search(rf"-> (\S+ +){{3}}{process.name} ", Path("/proc/locks").read_text()):
         return False
     connections = {word for table in process.glob("net/tcp*") for word in table.read_text().split()}
-    return any(os.readlink(file).strip("socket:[]") in connections for file in process.glob("fd/*"))
+    files = " ".join(
+        map(os.path.realpath, process.glob("fd/*"))
+    )  # one may be closed by now, as this listing's is
+    return not connections.isdisjoint(re.findall(r"socket:\[(\d+)]", files))
 
 
 def wait_for_stall(pid: int, limit: float) -> bool:

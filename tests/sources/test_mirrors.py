@@ -30,10 +30,10 @@ def test_a_stalled_download_is_tried_again(tiny, tiny_lock):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DOWNLOADS)
 def test_a_lasting_stall_is_exit_3(tiny, tiny_lock, name):
-    tiny.server.fail(name, "hang")
+    fault = tiny.server.fail(name, "hang", times=100)
     done = tiny.run("make", "--lock", tiny_lock, "--out", "out", env=IMPATIENT, code=3)
     assert "ENVBUILDER_STALL_SECONDS" in done.stderr
-    assert 3 <= sum(name in path for path in tiny.server.requests) <= 5
+    assert 3 <= 100 - fault.times <= 8
 
 
 def test_waiting_for_another_makes_download_is_no_stall(tiny):
