@@ -58,7 +58,7 @@ CHECKS = (
     CheckSpec("bitsandbytes-int8", "quantised.int8", "torch._dynamo", quick=True),
     CheckSpec("bitsandbytes-adamw8bit", "quantised.adamw8bit", "torch._dynamo"),
     _zero("zero1", stage=1),
-    _zero("zero2", stage=2),
+    _zero("zero2", stage=2, accumulation=2),
     _zero("zero3", stage=3),
     _zero("zero2-fp16", stage=2, precision="fp16"),
     _zero("zero2-bf16", stage=2, precision="bf16"),

@@ -136,9 +136,13 @@ class Catalog:
     def choices(self, field: str, first: str, spec: str | None = None) -> list[str]:
         """Known versions that meet the spec: `first`, those of other rows, then the rest from the newest."""
         if (field, first, spec) not in self._orders:
+            # Rows that stand in for a faulty release came later, and must not change what an id means.
+            usual = set(self._in_rows[field]) - {
+                self.column(field, one, "instead") for one in self.known[field]
+            }
 
             def rank(version: str) -> tuple[bool, int]:
-                near = version == first or version in self._in_rows[field] or field == "python"
+                near = version == first or version in usual or field == "python"
                 return not near, distance(version, first) if near else 0
 
             versions = [v for v in self.known[field] if spec is None or accepts(field, spec, v)]

@@ -172,10 +172,17 @@ class Search:
         catalog, facts = self.catalog, self._start(base)
 
         def choices(field: str, first: str) -> list[str]:
-            wanted = catalog.choices(field, first, self.asked.get(field))
+            first = catalog.column(field, first, "instead") or first
+            wanted = sound_first(field, catalog.choices(field, first, self.asked.get(field)))
             if not yielding:
                 return wanted
-            return wanted + catalog.choices(field, wanted[0] if field == "python" else first)
+            return wanted + sound_first(
+                field, catalog.choices(field, wanted[0] if field == "python" else first)
+            )
+
+        def sound_first(field: str, versions: list[str]) -> list[str]:
+            """A release that trains wrongly is taken only if no other will do."""
+            return sorted(versions, key=lambda version: bool(catalog.column(field, version, "instead")))
 
         def new_clashes(trial: Facts) -> set[str]:
             return clashes(catalog.rules, trial, self.extras).keys() - settled

@@ -33,7 +33,7 @@ def never(_):
         ({"torch": "2.4", "cuda": "12.6"}, "torch2.4.1-cu121-cuda12.6-py3.11"),
         (
             {"torch": "2.8", "cuda": "12.8", "torch_source": "pytorch"},
-            "torch2.8.0-cu128-cuda12.8-py3.11-pytorch",
+            "torch2.8.0-cu128-cuda12.8-py3.11-ds0.17.5-pytorch",
         ),
         ({"torch": "2.4.1+cu121", "cuda": "12.4", "deepspeed": "0.16"}, f"{FROM_PYPI}-ds0.16.9"),
         ({"torch": "2.6", "python": ">=3.13.1"}, "torch2.6.0-cu124-cuda12.4-py3.13"),
@@ -133,7 +133,7 @@ def test_each_rule_refuses_with_a_reason(matrix, rule):
         ({"torch": "2.4", "cuda": "11.8"}, "torch2.4.1-cu121-cuda12.1-py3.11"),
         ({"cuda": "12.3"}, "torch2.6.0-cu124-cuda12.4-py3.11"),
         ({"torch": "2.4", "python": "3.13"}, "torch2.4.1-cu121-cuda12.1-py3.12"),
-        ({"torch": "2.4", "gpus": ["b200"]}, "torch2.8.0-cu128-cuda12.8-py3.11"),
+        ({"torch": "2.4", "gpus": ["b200"]}, "torch2.8.0-cu128-cuda12.8-py3.11-ds0.17.5"),
         ({"torch": "2.4.1+cu124", "cuda": "12.4", "torch_source": "pypi"}, FROM_PYPI),
         ({"torch": "2.16", "deepspeed": "0.15.4"}, "torch2.16.0-cu132-cuda13.2-py3.12"),
     ],
@@ -215,3 +215,21 @@ def test_specs(matrix):
     assert {"numpy<2", "torchvision==0.16.2"} <= set(old.constraints)
     assert "cuda-toolkit[curand]" in set(new.wheels) - set(old.wheels)
     assert "ninja" in set(old.wheels) - set(old.conda)
+
+
+@pytest.mark.parametrize(
+    ("asked", "deepspeed"),
+    [
+        ({"torch": "2.7"}, "0.17.5"),
+        ({"torch": "2.8", "python": "3.12"}, "0.17.5"),
+        ({"torch": "2.8", "deepspeed": "0.17"}, "0.17.5"),
+        ({"torch": "2.8", "deepspeed": ">=0.17.6"}, "0.18.9"),
+        ({"torch": "2.8", "deepspeed": "0.17.6"}, "0.17.6"),
+        ({"id": "torch2.8.0-cu128-cuda12.8-py3.11"}, "0.17.6"),
+    ],
+)
+def test_a_deepspeed_that_loses_gradients_is_never_chosen_unasked(matrix, asked, deepspeed):
+    verdict = matrix.check(Request(**asked), NOWHERE)
+    assert verdict.stack.deepspeed == deepspeed
+    warned = "deepspeed-accumulation" in {warning.rule for warning in verdict.warnings}
+    assert warned == (deepspeed == "0.17.6")

@@ -74,12 +74,15 @@ def _engine(
 
 
 def _train(context: Context, engine: Any, steps: Iterable[int]) -> list[float]:
-    losses = []
+    losses: list[float] = []
     for step in steps:
-        loss = engine(model.batch(step, context.rank).to(engine.device))
-        losses.append(loss.item())
-        engine.backward(loss)
-        engine.step()
+        parts = model.batch(step, context.rank).to(engine.device).chunk(engine.gradient_accumulation_steps())
+        losses.append(0.0)
+        for part in parts:
+            loss = engine(part)
+            losses[-1] += loss.item() / len(parts)
+            engine.backward(loss)
+            engine.step()
     return losses
 
 
@@ -89,10 +92,19 @@ def _weights(engine: Any) -> dict[str, Any]:
 
 
 def zero(
-    context: Context, stage: int, precision: str = "fp32", offload: bool = False, eight_bit: bool = False
+    context: Context,
+    stage: int,
+    precision: str = "fp32",
+    offload: bool = False,
+    eight_bit: bool = False,
+    accumulation: int = 1,
 ) -> Details:
     join(context)
-    engine, details = _engine(context, configuration(context, stage, precision, offload), eight_bit=eight_bit)
+    config = configuration(context, stage, precision, offload)
+    config.update(
+        train_micro_batch_size_per_gpu=model.BATCH // accumulation, gradient_accumulation_steps=accumulation
+    )
+    engine, details = _engine(context, config, eight_bit=eight_bit)
     losses = _train(context, engine, range(model.STEPS))
     skipped = engine.skipped_steps
     require(
