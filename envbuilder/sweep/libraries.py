@@ -84,9 +84,11 @@ def search(
     cache_limit: float,
     reporter: Reporter,
 ) -> dict[str, LibrarySet | None]:
-    """On the first of the rows with each minor version of torch. None where no set passed."""
+    """On the first sound row with each minor version of torch. None where no set passed."""
     firsts: dict[str, Stack] = {}
-    for stack in stacks:
+    for stack in sorted(
+        stacks, key=lambda one: bool(matrix.catalog.column("deepspeed", one.deepspeed, "instead"))
+    ):
         firsts.setdefault(minor(stack.torch), stack)
     results: dict[str, LibrarySet | None] = {}
     limit, out = CacheLimit(cache_limit, reporter), out.expanduser().absolute()
