@@ -103,7 +103,7 @@ def sources(file: dict[str, Any]) -> Iterator[tuple[str, object, Callable[[], by
         for info in archive:
             if info.isfile() and info.name.endswith(".py") and (opened := archive.extractfile(info)):
                 text = opened.read()
-                yield info.name.partition("/")[2], text, partial(bytes, text)
+                yield info.name.partition("/")[2].removeprefix("src/"), text, partial(bytes, text)
 
 
 def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[str]:

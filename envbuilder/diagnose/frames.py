@@ -46,6 +46,7 @@ _NO_PROGRAM = re.compile(r"No such file or directory: '([\w.+-]+)'")
 _CHECKING = re.compile(
     r"config|_args\.py|argument|pars|valid|sanity|_check|__post_init__|launch|plugin|dataclasses"
 )
+_OWN_CHECK = re.compile(r"(?:valid|check|verify|parse)\w*_(?:config|cfg|arg|setting|option)")
 _TRAINERS = {
     "deepspeed",
     "transformers",
@@ -243,6 +244,9 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
     if frame.generated:
         return "unrecognised-error"
     if frame.package is None:
+        if frame.raises and error in ("ValueError", "AssertionError") and _OWN_CHECK.search(frame.function):
+            values["package"] = "The program"
+            return "rejected-settings"
         return "program-error"
     if error in _BROKEN_IMPORT and (package := _while_importing(entry)):
         values["package"] = package
