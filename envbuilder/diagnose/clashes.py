@@ -147,7 +147,9 @@ def _clash(span: Span, asker: str) -> Clash:
         second = f"another {asker}" if span.gone and span.since and asker != "the program" else second
         advice, pin = f"{verb} {library}, or {second}{f' ({other})' if other else ''}.", span.having()
         if span.gone and span.since:
-            advice = f"Install a {library} in between, or {second}{f' ({other})' if other else ''}."
+            advice = (
+                f"Install a release of {library} in between, or {second}{f' ({other})' if other else ''}."
+            )
         elif span.gone and library in _FOLLOW_TORCH:
             advice = f"Best update the code that uses it: an older {library} means an older stack."
     kind = "removed-api" if asker == "the program" else "package-clash"

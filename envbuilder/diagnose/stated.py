@@ -35,7 +35,7 @@ _INSTALL = re.compile(
 )
 _SENTENCE = re.compile(r"(?<=[.!?]) (?=[A-Z])")
 _REMEDY = re.compile(
-    r"(?i)^(?:please|try|consider|set|use|pass|either|to (?:fix|avoid|use)|make sure|ensure|did you mean)\b"
+    r"(?i)^(?:please|try|consider|set|use|pass|either|to (?:fix|avoid|use)|make sure|ensure)\b"
     r"|\byou (?:should|must|can|need to|have to)\b|\bplease\b|\b(?:valid|supported|allowed|available) [\w ]{1,40} are\b"
 )
 _NO_REMEDY = re.compile(

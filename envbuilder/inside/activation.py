@@ -149,7 +149,7 @@ def _stay_in(prefix: str, link: str) -> None:
         return prefix + path[len(link) :] if f"{path}/".startswith(f"{link}/") else path
 
     for paths in (sys.path, sys.modules["encodings"].__path__, sys.modules["site"].PREFIXES):
-        paths[:] = map(pinned, paths)  # type: ignore[index]
+        paths[:] = map(pinned, paths)
     for name in (
         "prefix",
         "exec_prefix",

@@ -58,7 +58,7 @@ def _not_wheels(lock: Lock) -> set[str]:
 
 def _owners(prefix: Path) -> dict[str, str]:
     """The package of each top-level module, and of its own name."""
-    found = {}
+    found: dict[str, str] = {}
     for one in metadata.distributions(path=[str(path) for path in prefix.glob("lib/python*/site-packages")]):
         name = canonicalize_name(one.metadata["Name"])
         tops = re.findall(r"(?m)^(\w+)[/.][^,]*(?:py|so),", one.read_text("RECORD") or "")
