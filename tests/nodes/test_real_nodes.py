@@ -42,8 +42,10 @@ def test_two_nodes_earn_compiled_through_slurm(certify, real_folder, nodes):
 
 
 @pytest.mark.sweep
-def test_the_gpu_paths_run_on_stand_ins(certify, real_folder, tmp_path):
-    variables = Host(tmp_path / "gpu").add_runtime_of(real_folder / "env").variables(Gpu())
+def test_the_gpu_paths_run_on_stand_ins(certify, real_folder, nodes, tmp_path):
+    nodes.stop("birch", "sshd")  # the stand-in's NCCL refuses two ranks on one bus, whatever their hosts
+    nodes.start_sshd("birch", "-o", f"SetEnv CUDA_VISIBLE_DEVICES=1 ENVBUILDER_CACHE_DIR={tmp_path}/cache")
+    variables = Host(tmp_path / "gpu").add_runtime_of(real_folder / "env").variables(Gpu(), Gpu())
     variables["PYTHONPATH"] += f":{PACKAGE.parent}"
     (tmp_path / ".deepspeed_env").write_text(
         "".join(f"{name}={value}\n" for name, value in variables.items())

@@ -109,8 +109,8 @@ class Nodes:
         daemon.kill()
         daemon.wait()
 
-    def start_sshd(self, name):
-        self.start(name, "sshd", "-D", "-e", "-f", self.home / "sshd_config")
+    def start_sshd(self, name, *options):
+        self.start(name, "sshd", "-D", "-e", "-f", self.home / "sshd_config", *options)
         until(lambda: self.sh(name, "ss -Hltn sport = 22"))
 
     def __enter__(self):
