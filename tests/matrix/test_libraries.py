@@ -1,5 +1,7 @@
 """The recorded sets of training libraries."""
 
+from pathlib import Path
+
 import pytest
 from packaging.specifiers import SpecifierSet
 
@@ -12,14 +14,16 @@ from envbuilder.matrix.versions import minor
 from envbuilder.support.errors import BadInput
 from tests.support import packages
 
+SHIPPED = Path(__file__).parents[2] / "matrices"
+
 
 def test_each_recorded_set_is_within_the_limits():
     matrix = load_matrix()
     assert set(library_names()) <= CHECK_SETS[CHECK_SET].by_package.keys()
-    torches = [path.stem.removeprefix("torch") for path in matrix.folder.glob("libraries/*.json")]
+    torches = [path.stem.removeprefix("torch") for path in SHIPPED.glob("libraries/*.json")]
     assert "2.4" in torches
     for torch in torches:
-        found = read_library_set(matrix.folder, torch)
+        found = read_library_set(SHIPPED, torch)
         row = next(row for row in matrix.rows() if row.id == found.row)
         assert (minor(row.torch), list(found.libraries)) == (torch, library_names())
         extras = found.libraries | found.companions
