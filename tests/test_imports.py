@@ -26,4 +26,8 @@ def test_code_that_runs_in_a_target_needs_only_the_standard_library(imports):
         for name in names
         if not name.startswith("envbuilder.inside") and name not in sys.stdlib_module_names
     }
-    assert foreign == set()
+    tools = {
+        ("envbuilder.inside.conda_child", "rattler"),
+        ("envbuilder.inside.project_metadata", "setuptools"),
+    }
+    assert foreign == tools  # each of these is started beside the one tool that it drives

@@ -101,7 +101,6 @@ class Resolver:
                 "-o",
                 "pylock.toml",
                 "--no-header",
-                "--quiet",
             ]
             command += ["--python", sys.executable, "--python-version", self.python, "--python-platform"]
             command += [f"{MACHINE}-manylinux_{(self.raised or self.glibc).replace('.', '_')}", *options]
