@@ -199,7 +199,12 @@ def test_a_shadowing_library(copy, tmp_path, monkeypatch):
     (tmp_path / "module").mkdir()
     shadow = Path(shutil.copy(own, tmp_path / "module"))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(shadow.parent))
-    copy.check("libraries", target=targets.interpreter(copy.prefix / "bin/python"))
+    unactivated = targets.interpreter(copy.prefix / "bin/python")
+    copy.check("libraries", target=unactivated)  # it restarts with its own libraries first
+    copy.passed("libraries")
+
+    copy.remove(copy.site / "_envbuilder_hook.pth")  # now it is like any other Python
+    copy.check("libraries", target=unactivated)
     copy.caught("libraries", "shadowing its own", "module/libnvJitLink.so.12")
 
     copy.check("libraries")  # activation puts the environment's own first
