@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def check(real_folder, tmp_path, monkeypatch, no_gpu):
     def run(names, *arguments):
-        python, site = real_folder / "env/bin/python", tmp_path / "site"
+        # Under any other name dill takes these for the user's own modules, and datasets then cannot hash a table.
+        python, site = real_folder / "env/bin/python", tmp_path / "site-packages"
         (tmp_path / "excluded.txt").write_text("torch\nnumpy\ntyping-extensions\n")  # the stack has them
         install = [
             sys.executable,
