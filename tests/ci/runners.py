@@ -180,7 +180,7 @@ class GitLab(Runner):
         assert plan.ok, plan.log
         self.child = plan.space / parent["envbuilder matrix"]["trigger"]["include"][0]["artifact"]
         child = yaml.safe_load(self.child.read_text())
-        names = [name for name in child if name not in ("workflow", "stages") and name[0] != "."]
+        names = [name for name in child if name not in ("workflow", "stages", "variables") and name[0] != "."]
         earlier = []
         for stage in child["stages"]:
             specs = {name: spec for name in names if (spec := self._spec(child, name))["stage"] == stage}
