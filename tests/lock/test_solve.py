@@ -76,11 +76,12 @@ def test_a_mirror_that_also_lists_local_builds_gives_pypis(tiny):
 
 
 def test_update_follows_a_named_source_and_an_emptied_requirements_file(tiny):
-    lock(tiny, "--with", "peft")
+    (tiny.root / "requirements.txt").write_text("peft\n")
+    lock(tiny, "-r", "requirements.txt", "--with", "datasets")
     (tiny.root / "requirements.txt").write_text("# nothing\n")
     tiny.run("lock", "--out", "out", "--torch-source", "pytorch", "-r", "requirements.txt", "--update")
     locked = read_lock(tiny.root / "out/conda-lock.yml")
-    assert (locked.stack.id, locked.extras.wheels) == (ROW_FROM_INDEX, ())
+    assert (locked.stack.id, locked.extras.wheels) == (ROW_FROM_INDEX, ("datasets",))
 
 
 def test_extras_are_free_of_the_date_and_move_only_what_they_must(tiny):
