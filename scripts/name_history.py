@@ -13,6 +13,7 @@ import tarfile
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -20,7 +21,7 @@ from urllib.parse import urljoin
 
 import requests
 from packaging.version import Version
-from python_names import Class, Module, members, read_module, visible
+from python_names import Class, Module, loaded, members, prefixes, read_module, visible
 
 from envbuilder.diagnose.history import FOLDER, matching
 from envbuilder.diagnose.modules import distribution
@@ -57,7 +58,18 @@ NEIGHBOURS = """
     webdataset xformers yapf
     fairscale fairseq fastapi gptqmodel gym imageio lm_eval mistral_common monai networkx nltk numba openai sacrebleu
     starlette torch_geometric ultralytics
+    basicsr colossalai mmpose nemo pytorchvideo rsl_rl stable_baselines3 xtuner
 """.split()  # noqa: SIM905
+# Their public classes are defined in private modules.
+PRIVATE_LAYOUT = ("httpx", "huggingface_hub", "openai", "skimage", "sklearn")
+# A traceback's line numbers tell their release.
+DATED = ("accelerate", "datasets", "diffusers", "peft", "sentence_transformers", "transformers", "trl")
+# These import their parts on first use. Nearly every program that trains uses the following.
+MAIN_PARTS = {
+    "diffusers": ("modeling_utils", "models.modeling_utils", "pipeline_utils", "pipelines.pipeline_utils"),
+    "transformers": ("modeling_utils", "trainer"),
+    "trl": ("trainer.utils", "trainer.sft_trainer"),
+}
 # Their patch releases change names. Of the others, a minor's first and last are read.
 EVERY_RELEASE = ("deepspeed", "qwen_vl_utils", "vllm", "xformers")
 _SOURCE = re.compile(
@@ -139,7 +151,8 @@ def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[
             f":{key}" for argument in module.arguments for key in (argument, argument.partition("(")[0])
         )
         yield from (f">{use}" for use in module.uses)
-        classes |= module.classes
+        # `class A(A)` is a stand-in at an old address, with no members of its own.
+        classes |= {one: body for one, body in module.classes.items() if one not in body.bases}
     for name in classes:
         if not name.startswith("_"):
             yield f":{name}"
@@ -147,6 +160,17 @@ def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[
             found |= {key.partition("(")[0] for key in found}
             yield from (f":{name}.{key}" for key in found)
             yield from (f":*.{key}" for key in classes[name].members)
+
+
+def imports(library: str, modules: dict[str, Module]) -> Iterator[str]:
+    """What a release needs of other libraries to be imported at all, and the lines that import from them."""
+    others = {*LIBRARIES, *NEIGHBOURS} - {library}
+    roots = [library, *(f"{library}.{part}" for part in MAIN_PARTS.get(library, ()))]
+    yield from (f"!{name}" for name in loaded(modules, roots) if name.partition(".")[0] in others)
+    if library in DATED:
+        for name, module in modules.items():
+            for line, asked in module.loads.items():
+                yield from (f"@{name}:{line} {one}" for one in asked if one.partition(".")[0] in others)
 
 
 def oldest_python(file: dict[str, Any]) -> str:
@@ -177,16 +201,15 @@ def survey(index: str, library: str) -> tuple[str, dict[str, int]]:
                 continue
             if not (module := before.get((path, mark))):
                 package = path.rpartition("/")[0].replace("/", ".")
-                module = read_module(
-                    read().decode(errors="replace"), package, others, signatures=bool(main(name))
-                )
+                signatures = bool(main(name)) or (library in PRIVATE_LAYOUT and name.count(".") <= 2)
+                module = read_module(read().decode(errors="replace"), package, others, signatures=signatures)
             known[path, mark] = module
             if path.endswith(".py") or name not in modules:
                 modules[name] = module
         renamed = [
             pair for name, pair in RENAMED.items() if any(name in one.names for one in modules.values())
         ]
-        for key in keys(modules, main):
+        for key in (*keys(modules, main), *imports(library, modules)):
             for spelling in (
                 key,
                 *(key.removesuffix(new) + old for old, new in renamed if key.endswith(new)),
@@ -212,24 +235,34 @@ def changing(library: str, first_line: str, present: dict[str, int]) -> dict[str
         if key[0] == ":":
             wanted = bool(apart & recent and bits & recent)
         else:
-            wanted = key[0] != ">" and bool(apart or 0 < key.count(".") <= (2 if library in LIBRARIES else 1))
+            shallow = 0 < key.count(".") <= (2 if library in LIBRARIES else 1)
+            wanted = key[0] not in ">!@" and bool(apart or shallow)
         if wanted and owner in present:
             kept[key], kept[owner] = bits, present[owner]
     return kept
 
 
+def of_others(present: dict[str, int], kept: dict[str, dict[str, int]]) -> dict[str, int]:
+    """The uses, needs and imports of those names of other libraries that have a history."""
+    rows: defaultdict[str, int] = defaultdict(int)
+    for key, bits in present.items():
+        if key[0] in ">!@":
+            place, _, dotted = key[1:].rpartition(" ")
+            for name in prefixes(dotted)[1:]:
+                if name in kept[dotted.partition(".")[0]]:
+                    rows[key[0] + (place or name)] |= bits
+    return rows
+
+
 def main(index: str, *only: str) -> None:
-    surveys = {library: survey(index, library) for library in only or (*LIBRARIES, *NEIGHBOURS)}
+    chosen = only or (*LIBRARIES, *NEIGHBOURS)
+    with ProcessPoolExecutor(4) as pool:
+        surveys = dict(zip(chosen, pool.map(partial(survey, index), chosen), strict=True))
     kept = {library: changing(library, *found) for library, found in surveys.items()}
-    for library in LIBRARIES.keys() - kept.keys():
+    for library in {*LIBRARIES, *NEIGHBOURS} - kept.keys():
         kept[library] = dict.fromkeys((span.key for span in matching(library, r"\w\S*")), 0)
     for library, (first_line, present) in surveys.items():
-        rows = dict(kept[library])
-        for use, bits in present.items():
-            parts = use[1:].split(".") if use[0] == ">" else []
-            for name in (".".join(parts[:end]) for end in range(2, len(parts) + 1)):
-                if name in kept[parts[0]]:
-                    rows[f">{name}"] = rows.get(f">{name}", 0) | bits
+        rows = kept[library] | of_others(present, kept)
         lines = [
             " ".join([key, *(f"{run.start()}-{run.end()}" for run in re.finditer("1+", f"{bits:b}"[::-1]))])
             for key, bits in sorted(rows.items())

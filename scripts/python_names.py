@@ -9,6 +9,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 _DEFINITION = re.compile(r"(?m)^(?:async )?(def|class) (\w+)")
 _STATEMENT = re.compile(r"\n(?=[a-zA-Z_@])")
@@ -17,6 +18,8 @@ _SIGNATURE = r"(?ms)^{}(?:async )?def (\w+)\((.*?)\)(?: ->[^:]*)?:(?: *(?:#|\.\.
 _FUNCTION, _METHOD = re.compile(_SIGNATURE.format("")), re.compile(_SIGNATURE.format("    "))
 _FIELD = re.compile(r"(?m)^    (\w+)(?:: | = )")
 _ATTRIBUTE = re.compile(r"self\.(\w+)(?:: [^=\n]+)? = ")
+_UNGUARDED = re.compile(r"(?m)^(?:from (\.*)([\w.]*) import (\([^)]*|[^#\n]*)|import ([\w.]+))")
+_LAZY = re.compile(r"(?m)^ *sys\.modules\[__name__\] = _LazyModule\(")
 _RENAMED = re.compile(r"(?s)@deprecate_kwarg\(\s*(?:old_name=)?\"(\w+)\"(?=.*?def (\w+))")
 
 
@@ -34,6 +37,7 @@ class Module:
     stars: list[str] = field(default_factory=list)
     exported: list[str] | None = None
     uses: set[str] = field(default_factory=set)  # dotted names of other libraries
+    loads: dict[int, set[str]] = field(default_factory=dict)  # by line, the imports under no `if` or `try`
     classes: dict[str, Class] = field(default_factory=dict)
     arguments: set[str] = field(default_factory=set)  # "function(argument"
 
@@ -56,11 +60,22 @@ def _arguments(pattern: re.Pattern[str], text: str) -> Iterator[str]:
         yield from (f"{name}({old}" for old, name in _RENAMED.findall(text))
 
 
+def _absolute(package: str, level: int, module: str | None) -> str:
+    above = package.split(".")[: package.count(".") + 2 - level] if level else []
+    return ".".join([*above, *filter(None, [module])])
+
+
+def _loads(source: str, package: str) -> Iterator[tuple[int, set[str]]]:
+    for found in _UNGUARDED.finditer(source):
+        origin = found[4] or _absolute(package, len(found[1]), found[2])
+        names = re.findall(r"\w+", re.sub(r"#.*| as \w+", "", found[3] or ""))
+        yield source.count("\n", 0, found.start()) + 1, {origin, *(f"{origin}.{name}" for name in names)}
+
+
 def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
     for node in nodes:
         if isinstance(node, ast.ImportFrom):
-            above = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
-            origin = ".".join([*above, *filter(None, [node.module])])
+            origin = _absolute(package, node.level, node.module)
             own = origin.partition(".")[0] == package.partition(".")[0]
             for alias in node.names:
                 if alias.name == "*":
@@ -81,7 +96,8 @@ def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
 
 
 def read_module(source: str, package: str, others: Collection[str], *, signatures: bool) -> Module:
-    module, source = Module(), _DOCSTRING.sub('""', source)
+    same_lines = _DOCSTRING.sub(lambda found: "\n" * found[0].count("\n"), source)
+    module, source = Module(loads=dict(_loads(same_lines, package))), _DOCSTRING.sub('""', source)
     pieces = _STATEMENT.split(source)
     top, decorators = [], ""
     for piece in pieces:
@@ -104,9 +120,7 @@ def read_module(source: str, package: str, others: Collection[str], *, signature
         else:
             top.append(piece)
     _take(_parse("\n".join(top)) or _parse(source), module, package)
-    if (
-        "_LazyModule(" in source and "_import_structure = {" in source
-    ):  # it replaces itself with what that lists
+    if _LAZY.search(source) and "_import_structure = {" in source:  # it replaces itself with what that lists
         quoted = set(re.findall(r"[\"'](\w+)[\"']", source))
         module.names &= quoted
         module.imported &= quoted
@@ -126,6 +140,20 @@ def visible(modules: Mapping[str, Module], name: str, seen: dict[str, set[str]])
             public = modules[star].exported
             names.update(public or (one for one in visible(modules, star, seen) if one[0] != "_"))
     return seen[name]
+
+
+def prefixes(dotted: str) -> list[str]:
+    return list(accumulate(dotted.split("."), "{}.{}".format))
+
+
+def loaded(modules: Mapping[str, Module], roots: Collection[str]) -> set[str]:
+    """Every module and name that an import of these modules surely asks for."""
+    found, waiting = set[str](), list(roots)
+    while waiting:
+        for name in set(prefixes(waiting.pop())) - found:
+            found.add(name)
+            waiting += set[str]().union(*modules.get(name, Module()).loads.values())
+    return found
 
 
 def members(classes: Mapping[str, Class], name: str, above: tuple[str, ...] = ()) -> set[str]:

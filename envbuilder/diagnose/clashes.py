@@ -1,103 +1,22 @@
 """A missing module, name, attribute or argument, explained by the releases that have it."""
 
 import re
-from dataclasses import dataclass
 
-from envbuilder.diagnose import frames, history, lookup, modules, versions
+from envbuilder.diagnose import frames, history, lookup, modules, subclasses, versions
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.history import Span
+from envbuilder.diagnose.model import Clash
 
 _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
-_REQUIRED = re.compile(
-    r"TypeError: (?P<owner>\w+)\.(?P<function>\w+)\(\) missing \d+ required [\w-]+ arguments?: (?P<names>.{1,300})"
-)
 _PLAIN_ARGUMENTS = re.compile(r"'(?:Seq2Seq)?TrainingArguments' object has no attribute '(\w+)")
 _TRL_CONFIGS = ("DPOConfig", "SFTConfig")
 _REGISTERED = re.compile(r"'([\w-]+)' is already used by a Transformers config")
-# Moving one of these moves gigabytes, so the other side gives way.
-_FOLLOW_TORCH = ("torch", "triton", "torchvision", "torchaudio")
-_OWN_BATCH_SAMPLES = ("DPOTrainer", "KTOTrainer", "ORPOTrainer", "CPOTrainer")
 _PATCHES = "unsloth"  # it rewrites other libraries' source, and only its newest release follows theirs
-
-
-@dataclass(frozen=True)
-class Clash:
-    kind: str
-    cause: str
-    advice: str
-    pins: tuple[str, ...]
-    in_place: bool = True  # false where the pins would upset the environment that the user has
 
 
 def _asker(entry: LogEntry, library: str) -> Frame | None:
     """The last frame outside the library."""
     return next((f for f in reversed(frames.callers(entry)) if f.package != library), None)
-
-
-def _outgrown(entry: LogEntry) -> Clash | None:
-    """A library misses an attribute of its own: someone's subclass or copy of its class dates from before that."""
-    found = lookup.ATTRIBUTE.search(entry.text) if entry.error == "AttributeError" else None
-    library = lookup.side(next(reversed(frames.callers(entry)), None))
-    if not found or library not in ("transformers", "trl"):
-        return None
-    owner = found[1] or found[2] or found[3]
-    bases = [
-        name
-        for name in (owner, *lookup.BASES.findall(owner))
-        if name.endswith(("Trainer", "TrainingArguments"))
-    ]
-    spans = (history.find(library, f":{name}.{found[4]}") for name in bases)
-    span = next((one for one in spans if one and one.since), None)
-    if not span or not (lower := span.before()):
-        return None
-    cause = (
-        f"{library} sets `{found[4]}` from {span.first}, and this {owner} was written for an older release."
-    )
-    return Clash("outdated-override", cause, f"Lower {library}, or update that class.", (lower,))
-
-
-def _override(entry: LogEntry, call: re.Match[str]) -> Clash | None:
-    """A library has begun to pass an argument to a method that someone else's class overrides."""
-    caller = next(reversed(frames.callers(entry)), None)
-    library, function = lookup.side(caller), call["function"]
-    owner = call["owner"] or ""
-    generating = owner.endswith("ForCausalLM") and call["argument"] in ("cache_position", "logits_to_keep")
-    hook = owner.endswith(("Trainer", "Tokenizer")) or (function[0] == "_" and bool(call["argument"]))
-    if not caller and (generating or hook):
-        hooked = (
-            one for one in history.libraries() if history.find(one, f":*.{function}({call['argument']}")
-        )
-        library = (
-            "transformers"
-            if generating or function[0] != "_"
-            else max(hooked, key="transformers".__eq__, default="")
-        )
-    if not library or function == "__init__" or library in _FOLLOW_TORCH:
-        return None
-    argument = call["argument"] or r"\w+"
-    hooks = rf":\*\.{function}\({argument}" if call["argument"] else rf":Trainer\.{function}\(\w+"
-    new = [span for span in history.matching(library, hooks) if span.before() and not span.gone]
-    new = new or [span for span in history.matching(library, hooks) if span.since and not call["argument"]]
-    if owner in _OWN_BATCH_SAMPLES and function == "get_batch_samples":
-        cause = (
-            f"transformers has a {function} from 4.46, and trl's {owner} had another of that name until 0.12."
-        )
-        return Clash("outdated-override", cause, "Lower transformers, or raise trl.", ("transformers<4.46",))
-    if not new:
-        return None
-    span = min(new, key=lambda one: (one.key.partition("(")[2] not in frames.last_source(entry), one.runs))
-    name, lower = span.key.partition("(")[2], str(span.before())
-    cause = f"{library} passes `{name}` to {function} from {span.first}, and this override does not take it."
-    others = (
-        history.find(one, f":{call['owner']}.{function}({name}")
-        for one in history.libraries()
-        if one != library
-    )
-    if newer := next((one for one in others if one and not one.gone), None):
-        advice = f"Lower {library}, or raise {newer.library} ({newer.having()})."
-    else:
-        advice = f"Lower {library}, or add the argument to the override."
-    return Clash("outdated-override", cause, advice, (lower,))
 
 
 def _fewer_arguments(entry: LogEntry) -> Clash | None:
@@ -114,9 +33,10 @@ def _fewer_arguments(entry: LogEntry) -> Clash | None:
 
 def _now_required(entry: LogEntry) -> Clash | None:
     """A caller leaves out what only later releases need: new arguments, or a config class of trl's own."""
-    if found := _REQUIRED.search(entry.text):
+    if (found := lookup.REQUIRED.search(entry.text)) and found["owner"]:
         names, owner = re.findall(r"'(\w+)'", found["names"]), found["owner"]
-        for library in lookup.nearest_first(entry, (*lookup.OWNERS, "torchmetrics")):
+        by_library = lookup.side(next(reversed(frames.callers(entry)), None)) != "the program"
+        for library in lookup.nearest_first(entry, () if by_library else (*lookup.OWNERS, "torchmetrics")):
             spans = [history.find(library, f":{owner}.{found['function']}({name}") for name in names]
             born = whole.runs[0][0] if (whole := history.find(library, f":{owner}")) else 0
             if spans and all(span and span.runs[0][0] > born for span in spans) and (span := spans[0]):
@@ -179,23 +99,22 @@ def _is_the_program(entry: LogEntry, library: str) -> bool:
     return cloned and not installed and library not in lookup.OWNERS
 
 
-def _either_way(entry: LogEntry, span: Span) -> Clash | None:
-    """A subclass lacks a newer attribute, and no frame shows whether it or its parent wanted that."""
-    found = lookup.ATTRIBUTE.search(entry.text)
-    if not found or span.gone or not (owner := found[1]) or span.key.startswith(f":{owner}."):
-        return None
-    if not lookup.BASES.search(owner) or found[4] in frames.last_source(entry):
-        return None
-    cause = f"{span.library} sets `{found[4]}` from {span.first}, and {owner} was written for the other side of that."
-    newer = f"If {span.library} is {span.first} or later, install {span.before()}."
-    advice = f"{newer} If it is older, install {span.having()}."
-    return Clash("outdated-override", cause, advice, ())
+def _users(span: Span) -> list[str]:
+    return [one for one in history.libraries() if history.find(one, f">{span.key}")]
 
 
 def _user_of(span: Span) -> str | None:
     """With no traceback, the one library that is known to have used a name of torch's."""
-    users = [one for one in history.libraries() if history.find(one, f">{span.key}")]
-    return users[0] if len(users) == 1 else None
+    return users[0] if len(users := _users(span)) == 1 else None
+
+
+def _bystander(span: Span, asker: str) -> str:
+    """What to do about the code that uses a name which torch has dropped."""
+    if asker == "a package" and (users := [one for one in _users(span) if one in lookup.OWNERS]):
+        return f"Raise the package that uses it, most likely {' or '.join(users)}"
+    if asker in ("a package", "the program"):
+        return "Update the code that uses it"
+    return f"Edit that line, take {asker} from its repository, uninstall it if the program does not need it"
 
 
 def _clash(span: Span, asker: str) -> Clash:
@@ -211,7 +130,7 @@ def _clash(span: Span, asker: str) -> Clash:
         cause = f"{asker} needs {name}, which {library} {held} in {span.gone}."
     else:
         cause = f"{asker} needs {name}, which {library} has from {span.first}."
-    if _PATCHES in library or (_PATCHES in asker and library in _FOLLOW_TORCH):
+    if _PATCHES in library or (_PATCHES in asker and library in history.FOLLOW_TORCH):
         return Clash(
             "package-clash", cause, "Raise unsloth and unsloth_zoo together.", ("unsloth", "unsloth-zoo")
         )
@@ -221,21 +140,21 @@ def _clash(span: Span, asker: str) -> Clash:
         return Clash("package-clash", cause, advice, (), in_place=False)
     use = history.find(asker, f">{span.key}")
     other = use and (use.after() if span.gone else not asker.startswith(_PATCHES) and use.before())
-    if span.gone and library in _FOLLOW_TORCH and asker in history.libraries():
+    if span.gone and library in history.FOLLOW_TORCH and asker in history.libraries():
         other = other or modules.distribution(asker)  # a newer release may still name it, as a fallback
     verb, opposite = ("Lower", "raise") if span.gone else ("Raise", "lower")
     in_place = True
     # Projects pin transformers and leave peft to float, and peft sets no floor on what it needs.
     if other and (
-        library in _FOLLOW_TORCH or ((asker, library) == ("peft", "transformers") and not span.gone)
+        library in history.FOLLOW_TORCH or ((asker, library) == ("peft", "transformers") and not span.gone)
     ):
         advice, pin = f"{opposite.title()} {asker}, or {verb.lower()} {library} ({span.having()}).", other
     else:
         second = "update the program" if asker == "the program" else f"{opposite} {asker}"
         second = f"another {asker}" if span.gone and span.since and asker != "the program" else second
         advice, pin = f"{verb} {library}, or {second}{f' ({other})' if other else ''}.", span.having()
-        if span.gone and library in _FOLLOW_TORCH:
-            advice = f"Update the code that uses it, or install an older stack, with {pin}."
+        if span.gone and library in history.FOLLOW_TORCH:
+            advice = f"{_bystander(span, asker)}, or install an older stack, with {pin}."
             in_place = span.lately_gone and library != "triton"
         elif library == "triton":
             advice, in_place = f"Use a torch that brings {pin}, or {second}.", False
@@ -259,10 +178,7 @@ def _clash(span: Span, asker: str) -> Clash:
 
 def explain(entry: LogEntry, log: str) -> Clash | None:
     """None where the name never came or went, or where the log shows a release that has it."""
-    call = lookup.CALL.search(entry.text)
-    if call and (override := _override(entry, call)):
-        return override
-    if other := _never_imported(entry) or _taken_name(entry) or _outgrown(entry):
+    if other := subclasses.explain(entry) or _never_imported(entry) or _taken_name(entry):
         return other
     if span := lookup.model(entry):
         cause = f"transformers knows the model type {span.key.rpartition('.')[2]} from {span.first}."
@@ -297,10 +213,10 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         return (
             Clash("removed-api", cause, f"Delete `{key}` from its adapter_config.json.", ()) if key else None
         )
-    if either := _either_way(entry, span):
+    if either := subclasses.either_way(entry, span):
         return either
     lazy = frames.lazy_importer(entry)
-    if span.library in _FOLLOW_TORCH and (
+    if span.library in history.FOLLOW_TORCH and (
         not history.find(lazy, f">{span.key}") if lazy else not entry.frames
     ):
         lazy = _user_of(span) or (lazy and "a package")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 
-from envbuilder.diagnose import advice, frames, history, modules, stated, subjects, versions
+from envbuilder.diagnose import advice, frames, history, modules, needs, stated, subjects, versions
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.pip_line import Environment, Line
 from envbuilder.diagnose.signatures import Signature
@@ -75,7 +75,8 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
     """What to install, and whether a new environment needs it too. The log's own word goes first."""
     # One package's wish for numpy 2 would break the others that were compiled for numpy 1.
     heeded = fault.signature.topic in ("packages", "frames") and fault.signature.kind != "numpy-major"
-    said = stated.asked(fault.entry.text) if heeded else {}
+    asserted = frames.last_source(fault.entry) if fault.entry.error == "AssertionError" else ""
+    said = stated.asked(f"{fault.entry.text} {asserted.partition(', ')[0]}") if heeded else {}
     if fault.signature.obey:
         said = {**said, **demanded}  # a report of a conflict also quotes the request that it rejects
     if any(one.specifier for one in said.values()) and not fault.pins:
@@ -91,6 +92,19 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
     absent = fault.signature.kind in _ABSENT
     missing = modules.distribution(fault.values["module"].replace("-", "_")) if absent else None
     return said or stated.merged([Requirement(missing)] if missing else []), True
+
+
+def _with_neighbours(
+    pins: dict[str, Requirement], limits: dict[str, Requirement], seen: list[str]
+) -> tuple[dict[str, Requirement], list[Requirement]]:
+    """The pins, with the limits that keep the libraries importable. Then limits on what may not be installed."""
+    pinned = [limits[name] for name in pins if limits[name].specifier]
+    above = stated.merged(one for pin in pinned for one in needs.dependents(pin))
+    more = stated.merged([*(one for pin in pinned for one in needs.ceilings(pin)), *above.values()])
+    refused = stated.contradictory(stated.merged([*limits.values(), *more.values()]))
+    more = {name: one for name, one in more.items() if name not in (*refused, *pins)}
+    unseen = [more.pop(name) for name in above if name in more and name not in seen]
+    return pins | more, unseen
 
 
 def _rebuild(binary: str, evidence: str, environment: Environment) -> Line:
@@ -156,6 +170,9 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     if signature.kind == "build-isolation":
         named = modules.being_built(log)
 
+    pins, unseen = _with_neighbours(pins, limits, frames.packages_used(entries))
+    limits = stated.merged([*limits.values(), *pins.values()])
+
     torch = shown.get("torch", "")
     allowed = torch.count(".") > 1 and ("torch" not in limits or limits["torch"].specifier.contains(torch))
     environment = Environment(torch if allowed else "", shown.get("python", ""), versions.on_windows(log))
@@ -165,6 +182,8 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         notes.insert(
             0, f"Change that requirement to {' '.join(stated.spelled(limits[name]) for name in pins)}."
         )
+    if line.command and unseen:
+        notes.append(f"Add {' and '.join(repr(stated.spelled(one)) for one in unseen)}, if installed.")
     if line.command and (home := versions.environment(log)) and signature.kind in (*_ABSENT, "removed-api"):
         notes.append(f"Use the pip of {home}.")
     if line.command and re.search(r"<ipython-input|ipykernel|Cell In ?\[|-{2,4}> *\d+ ", log):

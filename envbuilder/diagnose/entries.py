@@ -58,10 +58,19 @@ _STANDARD = re.compile(
 _BARE_IMPORT = re.compile(
     r"(?:^|(?:python[\d.]*|(?i:error|fail)[^:]{0,80}): '?|Error\(\")(?=No module named ['\w]|cannot import name ')"
 )
+# A message that was pasted, or printed, without its class.
+_CLASSLESS = {
+    "TypeError": r"[\w.]+\(\)(?: got an unexpected keyword| takes \d| missing \d+ required|: incompatible function)",
+    "AttributeError": r"(?:'\w+' object|module '[\w.]+'|type object '\w+') has no attribute '",
+    "NameError": r"name '\w+' is not defined",
+    "ValueError": r"Some specified arguments are not used",
+}
+_BY_ITS_WORDS = re.compile("|".join(f"(?P<{name}>{words})" for name, words in _CLASSLESS.items()))
 _LAST_WORDS = re.compile(r"(?:raise (?:\w+\.)*(?P<name>[A-Z]\w+)\(f?[\"']?|assert )(?P<message>.*)")
 _CUT_QUOTE = re.compile(r" (?:from|named|attribute|argument) '[\w.]+$")
 _ONE_LINE = {"KeyError", "IndexError", "NameError", "ZeroDivisionError", "TypeError", "UnboundLocalError"}
 _MESSAGE_LINES = 24
+_FRAGMENT = 5  # entries. In a longer log, a message with no class is more likely one that was caught.
 _PATIENCE = 40  # the lines of other output that may come between a frame and its exception
 
 
@@ -256,6 +265,11 @@ class _Stream:
         self._crashed_thread |= "Current thread" in text
 
 
+def _with_its_class(entry: LogEntry) -> LogEntry:
+    found = _BY_ITS_WORDS.match(entry.text)
+    return LogEntry([f"{found.lastgroup}: {entry.text}"], entry.rank, found.lastgroup) if found else entry
+
+
 def parse(lines: Iterable[Line]) -> list[LogEntry]:
     """Entries in the log's order. Each rank is read on its own, so ranks may interleave."""
     entries: list[LogEntry] = []
@@ -265,4 +279,6 @@ def parse(lines: Iterable[Line]) -> list[LogEntry]:
     if not any(entry.frames for entry in entries):
         for rank, stream in streams.items():
             stream.close(rank)
+    if len(entries) <= _FRAGMENT and not any(entry.error for entry in entries):
+        return [_with_its_class(entry) for entry in entries]
     return entries

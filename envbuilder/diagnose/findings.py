@@ -9,7 +9,7 @@ from enum import IntEnum
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.frames import IMPORT_ERRORS, library_frames, raiser
 from envbuilder.diagnose.judge import judge
-from envbuilder.diagnose.signatures import Hit, Signature, search, signatures
+from envbuilder.diagnose.signatures import CASE, Hit, Signature, search, signatures
 
 _EXIT = re.compile(
     r"(?:exits with return code|exitcode|exit(?:ed with)?(?: exit)? (?:code|status)|return ?code)"
@@ -125,10 +125,11 @@ def _best(entry: LogEntry, hits: list[Hit]) -> Hit | None:
     if entry.frames and not any(hit.start < header for hit in usable):
         usable = [h for h in usable if h.signature.role in ("cause", "fatal") and not h.signature.signals]
 
-    def vagueness(hit: Hit) -> tuple[bool, bool, bool, bool, bool, int]:
+    def vagueness(hit: Hit) -> tuple[int, ...]:
         s = hit.signature
         return (
             s.role == "wrapper",
+            s.topic != CASE,
             s.last,
             s.broad,
             s.role == "echo",

@@ -8,6 +8,8 @@ that have it, as FIRST-END indices. Away from a library's top, a key that lasts 
     :Trainer.train(resume        a class or function, a member, or an argument
     :*.forward(cache_position    the same, in any class
     >torch._six                  a name of another library that this one uses
+    !huggingface_hub.HfFolder    one without which it cannot be imported
+    @peft.peft_model:37          a line that imports from another library
 """
 
 import lzma
@@ -22,6 +24,8 @@ from packaging.specifiers import SpecifierSet
 from envbuilder.diagnose.modules import distribution
 
 FOLDER = Path(__file__).with_name("releases")
+# Moving one of these moves gigabytes, so the other side gives way.
+FOLLOW_TORCH = ("torch", "triton", "torchvision", "torchaudio")
 _OLDEST_IN_USE = 2021
 _NEW_MAJOR = 18  # months
 _MONTHS_AHEAD = (
@@ -58,6 +62,15 @@ class Span:
         last, after = self._version(index - 1), self._version(index)
         minor = after.split(".")[:2]
         return f"<={last}" if last.split(".")[:2] == minor else f"<{'.'.join(minor)}.0"
+
+    @property
+    def indices(self) -> set[int]:
+        return {index for run in self.runs for index in range(*run)}
+
+    def at(self, month: int) -> "Span | None":
+        """Only the run that had begun by then."""
+        begun = [run for run in self.runs if self._releases[run[0]][1] <= month]
+        return Span(self.library, self.key, (begun[-1],)) if begun else None
 
     @property
     def first(self) -> str:
@@ -118,6 +131,10 @@ class Span:
         bounds = [f">={self._version(start)}"] if self.since or not self.gone else []
         return self.package + ",".join(bounds + ([self._below(end)] if end < len(self._releases) else []))
 
+    def until(self) -> str:
+        """A requirement for the releases before it went."""
+        return self.package + self._below(self._run[1])
+
     def before(self) -> str | None:
         """A requirement for the releases before it came."""
         return self.package + self._below(self.runs[0][0]) if self.runs[0][0] else None
@@ -154,18 +171,23 @@ def find(library: str, key: str) -> Span | None:
     return next(iter(matching(library, re.escape(key))), None)
 
 
-def _library(package: str) -> str | None:
+def month(library: str, index: int) -> int:
+    """When a release came out, in months since the year 0."""
+    return _load(library)[0][index][1]
+
+
+def library_of(package: str) -> str | None:
     return next((library for library in libraries() if distribution(library) == package), None)
 
 
 def versions(package: str) -> list[str]:
     """The releases that were read, the oldest first."""
-    return [version for version, _ in _load(library)[0]] if (library := _library(package)) else []
+    return [version for version, _ in _load(library)[0]] if (library := library_of(package)) else []
 
 
 def oldest_python(requirement: Requirement) -> int:
     """The minor number of the oldest Python 3 that some release within it accepts."""
-    library = _library(requirement.name)
+    library = library_of(requirement.name)
     listed = re.findall(r"(\S+)@\S+@(\d+)", _load(library)[1].partition("\n")[0]) if library else []
     return min(
         (int(minor) for version, minor in listed if requirement.specifier.contains(version)), default=0
@@ -174,7 +196,7 @@ def oldest_python(requirement: Requirement) -> int:
 
 def capped(requirement: Requirement) -> Requirement:
     """A floor alone would let pip take today's release, which seldom fits an older environment."""
-    library = _library(requirement.name)
+    library = library_of(requirement.name)
     if not library or {clause.operator for clause in requirement.specifier} != {">="}:
         return requirement
     releases = versions(requirement.name)

@@ -18,7 +18,10 @@ _BY_NAME = re.compile(
     r"import_module|__import__|getattr|find_class|[lL]oads?\(|pickle|instantiate|_locate|\be(?:val|xec)\("
 )
 _ENTRY_POINT = re.compile(r"/bin/[\w-]+$|\.exe/__main__\.py$")
-_EXTENSION = re.compile(r"\w+_(?:cuda|cpp|ext|backend)|[\w.]+\.(?:_C|_ext)\w*|[\w.]*monotonic_align\.core")
+_EXTENSION = re.compile(
+    r"\w+_(?:cuda|cpp|ext|backend)|[\w.]+\.(?:_C|_ext)\w*|[\w.]*monotonic_align\.(?:core|monotonic_align)"
+    r"|MultiScaleDeformableAttention|(?:bias_act|upfirdn2d|filtered_lrelu)_plugin"
+)
 # Programs name their own modules with these words, and packages seldom do.
 _HOMEMADE = re.compile(
     r"(?i)(?:^|_)(?:utils?|helpers?|model(?:s|ing|_\w+)?|data(?:set|loader)?s?|config\w*|train\w*|(?:u|res)?nets?|(?:en|de)coders?|networks?|loss(?:es)?"

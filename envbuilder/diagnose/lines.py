@@ -32,7 +32,7 @@ RECORD = (
     r"|\d\d/\d\d/\d{4} \d\d:|\d{1,3}%\||\{'loss'|FAILED: |ninja: |nvcc (?:fatal|error) |terminate called|wandb: "
     r"|Fatal Python error|NOTE: If your import|Exception ignored|Exception in thread|Error in atexit|--- Logging error"
     r"|[\w./+-]{1,300}(?:\.py:\d+: \w+Warning|\.cu:\d+: |:\d+:\d+ \[\d+\] |/ld: "
-    r"|(?:[:(]\d+\)?){0,2}(?<!Error): (?:fatal )?error ?:)"
+    r"|(?:[:(]\d+\)?){0,2}(?<!Error)(?<!nvrtc): (?:fatal )?error ?:)"
 )
 _STARTS = re.compile(
     r'Original Traceback \(|(?<!Original )Traceback \(most recent|File "[^"]{0,500}", line \d|Cell In ?\['

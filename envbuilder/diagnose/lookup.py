@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from envbuilder.diagnose import frames, history
+from envbuilder.diagnose import frames, history, needs
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.history import Span
 
@@ -20,6 +20,9 @@ ATTRIBUTE = re.compile(
 CALL = re.compile(
     r"TypeError: (?:[\w.<>]+\.(?=\w+\.))?(?:(?P<owner>\w+)\.)?(?P<function>\w+)\(\) "
     r"(?:got an unexpected keyword argument '(?P<argument>\w+)|takes [\w ]+ positional arguments? but)"
+)
+REQUIRED = re.compile(
+    r"TypeError: (?:(?P<owner>\w+)\.)?(?P<function>\w+)\(\) missing \d+ required [\w-]+ arguments?: (?P<names>.{1,300})"
 )
 BASES = re.compile(
     r"(?<=\w)(?=((?:[A-Z]\w*)?(?:Trainer|TrainingArguments))$)"
@@ -72,11 +75,12 @@ def dotted(entry: LogEntry) -> Span | None:
 
 
 def _hardest(span: Span, entry: LogEntry) -> Span:
-    """An import stops at its first missing name. Another in the same line may have gone sooner, or come later."""
+    """An import stops at its first missing name. Another that its asker needs may have gone sooner, or come later."""
     source = frames.last_source(entry)
     module = span.key if f"from {span.key} import " in source else span.key.rpartition(".")[0]
     names = re.findall(r"\w+", source.partition(f"from {module} import ")[2])
-    others = filter(None, (history.find(span.library, f"{module}.{name}") for name in names))
+    others = [one for name in names if (one := history.find(span.library, f"{module}.{name}"))]
+    others += needs.of_the_asker(entry, span)
     if span.gone:
         sooner = (one for one in others if one.gone and span.runs[0][0] < one.runs[-1][1])
         return min([span, *sooner], key=lambda one: one.runs[-1][1])

@@ -31,6 +31,17 @@ class Diagnosis:
         return asdict(self)
 
 
+@dataclass(frozen=True)
+class Clash:
+    """Two releases that do not fit, as the history of a name shows them."""
+
+    kind: str
+    cause: str
+    advice: str
+    pins: tuple[str, ...]
+    in_place: bool = True  # false where the pins would upset the environment that the user has
+
+
 def _row(label: str, lines: list[str]) -> list[str]:
     return [f"{label + ':' if index == 0 else '':<{len(_INDENT)}}{line}" for index, line in enumerate(lines)]
 

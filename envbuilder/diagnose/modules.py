@@ -51,7 +51,9 @@ def binary(module: str) -> str | None:
     if name == "bitsandbytes" or in_group(name, "compiled") or in_group(name, "for_one_torch"):
         return name
     return (
-        module if module in groups()["elsewhere"] and module not in ("clip", "taming", "megatron") else None
+        module
+        if module in groups()["elsewhere"] and module not in ("clip", "taming", "megatron", "ldm")
+        else None
     )
 
 

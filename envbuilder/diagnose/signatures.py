@@ -1,4 +1,8 @@
-"""The kinds of fault, which are data in kinds/, and the search for their phrases."""
+"""The kinds of fault, which are data in kinds/, and the search for their phrases.
+
+A table in cases/ is one message of a kind, with a cause and a fix of its own. It is for what the history of names
+cannot show, such as a function that returns something else. It has a signature's keys, with `pin` in place of `pins`.
+"""
 
 import re
 from bisect import bisect_right
@@ -7,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from envbuilder.diagnose.model import Blame
 from envbuilder.support.files import read_toml
@@ -28,6 +32,7 @@ TOPICS = (
     "frames",
     "harmless",
 )
+CASE = "case"
 WILDCARD = re.compile(r"(\*|\{\w+\})")
 _REACH = 500  # how far a match may stretch from its longest literal
 _NEARBY = 200  # how far from a match an `unless` phrase counts
@@ -39,7 +44,7 @@ class Signature:
     """One kind of fault: a table of a file in kinds/. In `cause` and `fix`, {name} is filled in from the match."""
 
     kind: str
-    topic: str  # its file
+    topic: str  # its file, or CASE
     cause: str
     blame: Blame = "unknown"
     fix: str = ""
@@ -102,6 +107,17 @@ def signatures() -> dict[str, Signature]:
     return {signature.kind: signature for group in topics().values() for signature in group}
 
 
+def _case(kind: Signature, pin: str = "", **own: Any) -> Signature:
+    shared = {key: getattr(kind, key) for key in ("blame", "role", "because", "change")}
+    return Signature(kind.kind, CASE, **{**shared, "pins": {"": pin}, "remake": bool(pin), **own})
+
+
+@cache
+def cases() -> list[Signature]:
+    files = map(read_toml, sorted((DATA / "cases").glob("*.toml")))
+    return [_case(signatures()[kind], **one) for file in files for kind in file for one in file[kind]]
+
+
 @cache
 def _compiled(phrase: str) -> re.Pattern[str]:
     def translate(part: str) -> str:
@@ -122,7 +138,7 @@ def _phrases() -> list[tuple[Signature, str, list[bytes]]]:
     """Every phrase, with its literal parts, the longest first."""
     return [
         (signature, phrase, sorted(map(folded, WILDCARD.split(phrase)[::2]), key=len, reverse=True))
-        for signature in signatures().values()
+        for signature in (*cases(), *signatures().values())
         for phrase in signature.match
     ]
 
@@ -144,7 +160,7 @@ def search(texts: Sequence[str]) -> list[list[Hit]]:
     joined = "".join(f" {text} \n" for text in texts)
     lower = folded(joined)
     starts = list(accumulate((len(text) + 3 for text in texts), initial=0))
-    hits: list[dict[str, Hit]] = [{} for _ in texts]
+    hits: list[dict[Signature, Hit]] = [{} for _ in texts]
     for signature, phrase, literals in _phrases():
         if literals[0] not in lower:
             continue
@@ -152,7 +168,7 @@ def search(texts: Sequence[str]) -> list[list[Hit]]:
             index = bisect_right(starts, place) - 1
             first, end = starts[index], starts[index + 1]
             low, high = max(first, place - _REACH), min(end, place + _REACH)
-            if signature.kind in hits[index] or any(lower.find(x, low, high) < 0 for x in literals):
+            if signature in hits[index] or any(lower.find(x, low, high) < 0 for x in literals):
                 continue
             if not (found := _compiled(phrase).search(joined, low, high)):
                 continue
@@ -160,5 +176,5 @@ def search(texts: Sequence[str]) -> list[list[Hit]]:
             if not any(folded(excuse) in nearby for excuse in signature.unless):
                 values = {name: value.rstrip(".") for name, value in found.groupdict().items()}
                 span = max(found.start() - first - 1, 0), found.end() - first - 1
-                hits[index][signature.kind] = Hit(signature, *span, values)
+                hits[index][signature] = Hit(signature, *span, values)
     return [list(found.values()) for found in hits]

@@ -33,6 +33,14 @@ _AT_LEAST = (
     rf"(?P<name>{_NAME})`? (?:version )?(?P<version>\d+\.\d+[.\d]*) or (?:higher|later|newer|above)",
     rf"(?P<name>{_NAME})`? (?:version )?(?:must be|should be|to be|of) (?:at least |>= ?)(?P<version>{_VERSION})",
 )
+_RANGED = re.compile(rf"(?i)(?:requires|needs) (?P<name>{_NAME}) version (?P<range>{_RANGE})")
+_SUPPORTED = re.compile(
+    rf"(?P<name>{_NAME}) version \S+ (?:is )?not supported\. .{{0,20}}supported versions are (?P<listed>[\d., and]+)"
+)
+_ASSERTED = re.compile(
+    rf"assert (?:[\w.]+\()?(?P<name>\w+)\.__version__\)? (?P<sign>[<>=]=|[<>]) "
+    rf"(?:[\w.]+\()?[\"'](?P<version>{_VERSION})[\"']"
+)
 _INSTALL = re.compile(
     rf"pip3? install ((?:(?:-U|--upgrade|--no-cache-dir|--no-deps|--force-reinstall|-i \S+) )*"
     rf"(?:['\"]?{_NAME}(?:{_RANGE})?['\"]?)(?![\w+:/])(?: -U| --upgrade)?)"
@@ -50,7 +58,7 @@ _REMEDY = re.compile(
 _NO_REMEDY = re.compile(
     r"(?i)issue|report|CUDA_LAUNCH_BLOCKING|TORCH_USE_CUDA_DSA|TORCH_LOGS|https?:|traceback"
 )
-_ALIASES = {"pytorch": "torch"}
+_ALIASES = {"pytorch": "torch", "flash-attention": "flash-attn"}
 _MOST = 40
 
 
@@ -116,12 +124,15 @@ def asked(message: str) -> dict[str, Requirement]:
     """What an error tells its reader to install. A name with no `pip install` before it must be a known package's."""
     message = message[:5000]
     message = message.partition("Cannot install ")[0]  # pip lists there what it has tried
-    wanted = (*_ASKS.finditer(message), *_NOT_FOUND.finditer(message))
+    wanted = (*_ASKS.finditer(message), *_NOT_FOUND.finditer(message), *_RANGED.finditer(message))
     named = [_requirement(one["name"], one["range"]) for one in wanted]
     for expression in _AT_LEAST:
         named += [
             _requirement(one["name"], f">={one['version']}") for one in re.finditer(expression, message)
         ]
+    named += [_requirement(one["name"], one["sign"] + one["version"]) for one in _ASSERTED.finditer(message)]
+    for one in _SUPPORTED.finditer(message):
+        named += [_requirement(one["name"], f"=={last}") for last in re.findall(_VERSION, one["listed"])[-1:]]
     named += [_requirement(name) for name in re.findall(r"[Pp]lease install (?:the )?[`']?([\w-]+)", message)]
     named = [one for one in named if one and modules.distribution(one.name.replace("-", "_"))]
     for line in _INSTALL.findall(message):

@@ -48,7 +48,7 @@ def test_a_range_that_holds_the_installed_release_changes_nothing():
 
 def test_an_old_diffusers_brings_a_hub_that_it_can_import():
     words = given(raised("ModuleNotFoundError: No module named 'diffusers.modeling_utils'"))
-    assert words[2:] == ["huggingface-hub<0.26", "transformers"]
+    assert words[2:] == ["huggingface-hub<0.26.0", "transformers"]
 
 
 @pytest.mark.parametrize("error", [NO_XFORMERS, NEWER_TORCH])

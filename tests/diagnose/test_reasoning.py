@@ -130,7 +130,7 @@ CASES = {
     "library's data code": (raised("IndexError: list index out of range", "tuner/run.py go go()", "tuner/run.py load load()", "tuner/data/rows.py read text = line[3]"), "code rejected-input", "index"),
     "library's settings": (raised("ValueError: offload is not supported together with fsdp", "tuner/run.py go raise ValueError("), "config rejected-settings", "offload"),
     "library's kernel": (raised("AttributeError: 'NoneType' object has no attribute 'start'", "xformers/k.py make f = triton.jit(g)", "triton/runtime/jit.py __init__ src = found.start()"), "environment package-clash", "start"),
-    "no frames, of data": ("UnicodeDecodeError: 'charmap' codec can't decode byte 0x8d", "code likely-the-data", "charmap"),
+    "no frames, of data": ("UnicodeDecodeError: 'utf-8' codec can't decode byte 0x8d", "code likely-the-data", "utf-8"),
     "no frames, of nothing": ("RuntimeError: something went wrong", "unknown unrecognised-error", "went wrong"),
     "no route": (raised("TimeoutError: timed out", "urllib3/util/connection.py create_connection sock.connect(sa)"), "host connection-failed", "timed out"),
     "isolated build": ("Failed to build `flash-attn==2.8.2`\nModuleNotFoundError: No module named 'torch'", "environment build-isolation", "torch"),

@@ -1,0 +1,74 @@
+"""What one library's release needs of another's, only to be imported. pip is seldom told."""
+
+from collections.abc import Collection
+
+from packaging.requirements import Requirement
+
+from envbuilder.diagnose import frames, history
+from envbuilder.diagnose.entries import LogEntry
+from envbuilder.diagnose.history import Span
+
+# A name that leaves their source is gone. Others, such as scipy, keep many behind a module's __getattr__.
+_PLAINLY_READ = ("accelerate", "datasets", "diffusers", "huggingface_hub", "torchmetrics", "transformers")
+_MONTHS_TO_FOLLOW = 1
+_BUILT_ON = {"transformers": ("peft", "trl"), "accelerate": ("peft",)}
+
+
+def _needed(library: str, releases: Collection[int], of: str) -> list[Span]:
+    """The names that all of these releases need, each as it was at their time."""
+    month = history.month(library, max(releases))
+    needs = (
+        one.key[1:] for one in history.matching(library, rf"!{of}\.\S+") if one.indices.issuperset(releases)
+    )
+    spans = (history.find(key.partition(".")[0], key) for key in needs)
+    return [then for span in spans if span and (then := span.at(month))]
+
+
+def of_the_asker(entry: LogEntry, span: Span) -> list[Span]:
+    """The other names that a failed import's library needs from the same place. The import's line tells its release."""
+    frame = next(reversed(frames.callers(entry)), None)
+    asker = frame and frame.package
+    if not frame or not asker or not (use := history.find(asker, f">{span.key}")):
+        return []
+    path = frame.path[frame.path.rfind(f"/{asker}/") + 1 :]
+    module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    line = history.find(asker, f"@{module}:{frame.line}")
+    return _needed(asker, (line and line.indices & use.indices) or use.indices, span.library)
+
+
+def _newest(pin: Requirement) -> tuple[str, int] | None:
+    """The library, and the release that pip will take."""
+    allowed = [n for n, version in enumerate(history.versions(pin.name)) if pin.specifier.contains(version)]
+    return (library, allowed[-1]) if allowed and (library := history.library_of(pin.name)) else None
+
+
+def _outlived(library: str, span: Span) -> bool:
+    """Whether later releases went on importing it. Then it is still there, by a way that the source does not show."""
+    need = history.find(library, f"!{span.key}")
+    went = history.month(span.library, span.runs[0][1])
+    return bool(need and history.month(library, max(need.indices)) > went + _MONTHS_TO_FOLLOW)
+
+
+def ceilings(pin: Requirement) -> list[Requirement]:
+    """Limits on the libraries that have since dropped a name which the pinned release imports."""
+    if not (taken := _newest(pin)):
+        return []
+    library, release = taken
+    needed = _needed(library, [release], f"(?:{'|'.join(_PLAINLY_READ)})")
+    return [Requirement(span.until()) for span in needed if span.gone and not _outlived(library, span)]
+
+
+def dependents(pin: Requirement) -> list[Requirement]:
+    """Limits on the libraries whose later releases import a name that the pinned release has yet to get."""
+    if not (taken := _newest(pin)):
+        return []
+    library, release = taken
+    limits = []
+    for other in _BUILT_ON.get(library, ()):
+        needs = history.matching(other, rf"!{library}\.\S+")
+        early = [
+            one for one in needs if (span := history.find(library, one.key[1:])) and span.runs[0][0] > release
+        ]
+        if early and (before := min(early, key=lambda one: one.runs).before()):
+            limits.append(Requirement(before))
+    return limits

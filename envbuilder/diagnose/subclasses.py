@@ -1,0 +1,129 @@
+"""A subclass that was written for another release of its parent's library."""
+
+import re
+
+from envbuilder.diagnose import frames, history, lookup
+from envbuilder.diagnose.entries import LogEntry
+from envbuilder.diagnose.history import Span
+from envbuilder.diagnose.model import Clash
+
+_LIGHTNING_HOOK = re.compile(r"(?:on|configure)_\w+|(?:optimizer|lr_scheduler|training)_step")
+
+
+def _outgrown(entry: LogEntry) -> Clash | None:
+    """A library misses an attribute of its own: someone's subclass or copy of its class dates from before that."""
+    found = lookup.ATTRIBUTE.search(entry.text) if entry.error == "AttributeError" else None
+    library = lookup.side(next(reversed(frames.callers(entry)), None))
+    if not found or library not in ("transformers", "trl"):
+        return None
+    owner = found[1] or found[2] or found[3]
+    bases = [
+        name
+        for name in (owner, *lookup.BASES.findall(owner))
+        if name.endswith(("Trainer", "TrainingArguments"))
+    ]
+    bases += ["PreTrainedModel"] if re.search(r"(?:Model|ForCausalLM|Generation)$", owner) else []
+    spans = (history.find(library, f":{name}.{found[4]}") for name in bases)
+    span = next((one for one in spans if one and one.since), None)
+    if (
+        span
+        and span.key.startswith(":PreTrainedModel")
+        and f"self.{found[4]}" not in frames.last_source(entry)
+    ):
+        return None  # it may be no PreTrainedModel at all
+    if not span or not (lower := span.before()):
+        return None
+    cause = (
+        f"{library} sets `{found[4]}` from {span.first}, and this {owner} was written for an older release."
+    )
+    return Clash("outdated-override", cause, f"Lower {library}, or update that class.", (lower,))
+
+
+def _ahead(library: str, call: re.Match[str]) -> Clash | None:
+    """An override no longer takes an argument that the installed library still passes."""
+    span = history.find(library, f":Trainer.{call['function']}({call['argument']}")
+    subclass = lookup.BASES.search(call["owner"] or "") and not history.find(library, f":{call['owner']}")
+    if not subclass or not span or not span.gone or not (later := span.after()):
+        return None
+    name, function = call["argument"], call["function"]
+    cause = f"{library} passes `{name}` to {function} before {span.gone}, and this override is newer."
+    return Clash(
+        "outdated-override", cause, f"Raise {library}, or add the argument to the override.", (later,)
+    )
+
+
+def _override(entry: LogEntry, call: re.Match[str]) -> Clash | None:
+    """A library has begun to pass an argument to a method that someone else's class overrides."""
+    caller = next(reversed(frames.callers(entry)), None)
+    library, function = lookup.side(caller), call["function"]
+    owner = call["owner"] or ""
+    generating = owner.endswith("ForCausalLM") and call["argument"] in ("cache_position", "logits_to_keep")
+    hook = owner.endswith(("Trainer", "Tokenizer")) or (function[0] == "_" and bool(call["argument"]))
+    if not caller and (generating or hook):
+        hooked = (
+            one for one in history.libraries() if history.find(one, f":*.{function}({call['argument']}")
+        )
+        library = (
+            "transformers"
+            if generating or function[0] != "_" or owner.endswith("Trainer")
+            else max(hooked, key="transformers".__eq__, default="")
+        )
+    if not library or function == "__init__" or library in history.FOLLOW_TORCH:
+        return None
+    argument = call["argument"] or r"\w+"
+    hooks = rf":\*\.{function}\({argument}" if call["argument"] else rf":Trainer\.{function}\(\w+"
+    new = [span for span in history.matching(library, hooks) if span.before() and not span.gone]
+    new = new or [span for span in history.matching(library, hooks) if span.since and not call["argument"]]
+    if not new:
+        return _ahead(library, call)
+    span = min(new, key=lambda one: (one.key.partition("(")[2] not in frames.last_source(entry), one.runs))
+    name, lower = span.key.partition("(")[2], str(span.before())
+    cause = f"{library} passes `{name}` to {function} from {span.first}, and this override does not take it."
+    others = (
+        history.find(one, f":{call['owner']}.{function}({name}")
+        for one in history.libraries()
+        if one != library
+    )
+    if newer := next((one for one in others if one and not one.gone), None):
+        advice = f"Lower {library}, or raise {newer.library} ({newer.having()})."
+    else:
+        advice = f"Lower {library}, or add the argument to the override."
+    return Clash("outdated-override", cause, advice, (lower,))
+
+
+def _demanding(entry: LogEntry) -> Clash | None:
+    """An override requires an argument that the installed library does not pass."""
+    if not (call := lookup.REQUIRED.search(entry.text)) or call["function"] in ("__init__", "forward"):
+        return None
+    caller, function = next(reversed(frames.callers(entry)), None), call["function"]
+    library = (
+        caller.package if caller else "pytorch_lightning" if _LIGHTNING_HOOK.fullmatch(function) else None
+    )
+    name = re.findall(r"\w+|$", call["names"])[0]
+    if not library or library in history.FOLLOW_TORCH or history.find(library, f":{call['owner']}"):
+        return None
+    span = history.find(library, f":*.{function}({name}")
+    if not span or not (span.gone or span.since):
+        return None
+    when, verb = (f"before {span.gone}", "Lower") if span.gone else (f"from {span.first}", "Raise")
+    cause = f"{library} passes `{name}` to {function} {when}, and this override requires it."
+    advice = f"{verb} {library}, or give the argument a default."
+    return Clash("outdated-override", cause, advice, (span.having(),))
+
+
+def either_way(entry: LogEntry, span: Span) -> Clash | None:
+    """A subclass lacks a newer attribute, and no frame shows whether it or its parent wanted that."""
+    found = lookup.ATTRIBUTE.search(entry.text)
+    if not found or span.gone or not (owner := found[1]) or span.key.startswith(f":{owner}."):
+        return None
+    if not lookup.BASES.search(owner) or found[4] in frames.last_source(entry):
+        return None
+    cause = f"{span.library} sets `{found[4]}` from {span.first}, and {owner} was written for the other side of that."
+    newer = f"If {span.library} is {span.first} or later, install {span.before()}."
+    advice = f"{newer} If it is older, install {span.having()}."
+    return Clash("outdated-override", cause, advice, ())
+
+
+def explain(entry: LogEntry) -> Clash | None:
+    call = lookup.CALL.search(entry.text)
+    return _override(entry, call) if call else _demanding(entry) or _outgrown(entry)

@@ -1,0 +1,70 @@
+"""What a pin needs beside it, and subclasses of another release's classes. The logs are model-written."""
+
+# ruff: noqa: E501 (log lines are long)
+
+import pytest
+from packaging.requirements import Requirement
+
+from envbuilder.diagnose import explain, history, needs, stated
+from tests.diagnose.test_cures import KEYWORD, pins
+from tests.diagnose.test_reasoning import raised
+
+
+@pytest.mark.parametrize(
+    ("pin", "other", "good", "bad"),
+    [
+        ("diffusers<0.25", "huggingface-hub", "0.25.2", "0.26.0"),
+        ("trl<0.8", "transformers", "4.38.2", "4.39.0"),
+        ("pytorch-lightning<1.5", "torchmetrics", "0.7.3", "0.8.0"),
+    ],
+)
+def test_an_old_release_limits_what_it_could_no_longer_import(pin, other, good, bad):
+    limits = stated.merged(needs.ceilings(Requirement(pin)))
+    assert set(limits) == {other}
+    assert list(limits[other].specifier.filter([good, bad])) == [good]
+
+
+@pytest.mark.parametrize("pin", ["diffusers<0.31", "trl<0.16", "albumentations<1", "nowhere<1"])
+def test_a_release_that_still_imports_limits_nothing(pin):
+    assert needs.ceilings(Requirement(pin)) == []
+
+
+def test_a_lower_transformers_takes_a_lower_peft_only_where_peft_is_seen():
+    error = "ImportError: cannot import name 'top_k_top_p_filtering' from 'transformers'"
+    unseen = explain(raised(error))
+    assert "peft" not in unseen.pip
+    assert "Add 'peft<0.14.0' and 'trl<0.10.0', if installed." in unseen.fix
+    seen = explain(raised(error, "peft/a.py load model()", "/job/net.py <module> import x"))
+    assert "0.13.2" in pins(seen.pip, None)["peft"]
+    assert "0.14.0" not in pins(seen.pip, None)["peft"]
+
+
+@pytest.mark.parametrize(
+    ("library", "key"),
+    [
+        ("transformers", "transformers.utils.import_utils.is_peft_available"),
+        ("transformers", "transformers.utils.import_utils._is_package_available"),
+    ],
+)
+def test_the_module_that_defines_lazy_imports_keeps_its_names(library, key):
+    assert not history.find(library, key).gone
+
+
+def test_a_stand_in_at_an_old_address_hides_no_member():
+    assert history.find("transformers", ":PreTrainedModel.generate").includes("4.44.2")
+
+
+@pytest.mark.parametrize(
+    ("log", "package", "good", "bad"),
+    [
+        (raised(KEYWORD.format("MyTrainer._save_checkpoint", "metrics"), "transformers/trainer.py save self._save_checkpoint(model, trial, metrics=metrics)"), "transformers", "4.47.1", "4.45.2"),
+        (raised("TypeError: Net.optimizer_step() missing 1 required positional argument: 'optimizer_idx'", "pytorch_lightning/trainer/call.py hook fn(*args)"), "pytorch-lightning", "1.9.5", "2.0.0"),
+        ("TypeError: MyTrainer.compute_loss() got an unexpected keyword argument 'num_items_in_batch'", "transformers", "4.45.2", "4.46.3"),
+        (raised("RuntimeError: this requires peft version >=0.6.0,<0.8", "tool/a.py check raise RuntimeError("), "peft", "0.7.1", "0.8.0"),
+        (raised("AssertionError", top='assert timm.__version__ == "0.3.2"'), "timm", "0.3.2", "0.9.2"),
+        ("cannot import name 'load_metric' from 'datasets'", "datasets", "2.21.0", "3.0.0"),
+    ],
+)  # fmt: skip
+def test_the_pin_suits_the_code_that_failed(log, package, good, bad):
+    within = pins(explain(log).pip, None)[package]
+    assert (good in within, bad in within) == (True, False)
