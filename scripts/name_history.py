@@ -59,6 +59,7 @@ NEIGHBOURS = """
     fairscale fairseq fastapi gptqmodel gym imageio lm_eval mistral_common monai networkx nltk numba openai sacrebleu
     starlette torch_geometric ultralytics
     basicsr colossalai mmpose nemo pytorchvideo rsl_rl stable_baselines3 xtuner
+    flax gsplat litgpt mlx_lm nerfstudio optax
 """.split()  # noqa: SIM905
 # Their public classes are defined in private modules.
 PRIVATE_LAYOUT = ("httpx", "huggingface_hub", "openai", "skimage", "sklearn")
@@ -70,7 +71,7 @@ MAIN_PARTS = {
     "transformers": ("modeling_utils", "trainer"),
     "trl": ("trainer.utils", "trainer.sft_trainer"),
 }
-# Their patch releases change names. Of the others, a minor's first and last are read.
+# Their patch releases change names. Of the others, a minor's first is read, and its last of each month.
 EVERY_RELEASE = ("deepspeed", "qwen_vl_utils", "vllm", "xformers")
 _SOURCE = re.compile(
     r"(?!.*/(?:tests?|testing|include|third_party)/|.*/(?:modular|convert|dummy)_)\w+/[\w/]+\.pyi?"
@@ -121,7 +122,8 @@ def releases(index: str, library: str) -> dict[Version, dict[str, Any]]:
         ):
             files[Version(found[1])] = {**file, "url": urljoin(answer.url, file["url"])}
     minors = [list(group) for _, group in groupby(sorted(files), lambda version: version.release[:2])]
-    chosen = files if library in EVERY_RELEASE else {one for group in minors for one in (group[0], group[-1])}
+    monthly = {(one.release[:2], files[one]["upload-time"][:7]): one for one in sorted(files)}
+    chosen = files if library in EVERY_RELEASE else {*(group[0] for group in minors), *monthly.values()}
     return {version: files[version] for version in sorted(chosen)}
 
 

@@ -160,9 +160,8 @@ class _Stream:
             for found in pattern.finditer(text):
                 if self._listing and end:  # the listing of the frame before, in a flattened log
                     self._point(text[end : found.start()])
-                frame = Frame(
-                    re.sub(r"\\+", "/", found["path"]), found["line"], found["function"] or "<module>"
-                )
+                function = (found["function"] or "<module>").rpartition("<locals>.")[2]
+                frame = Frame(re.sub(r"\\+", "/", found["path"]), found["line"], function)
                 inner = bool(self._frames) or frame.function != "<module>"  # not `python -c`
                 frame.generated = frame.path.startswith(("<string>", "<eval_with_key>")) and inner
                 end = found.end()

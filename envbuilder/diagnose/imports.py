@@ -19,7 +19,7 @@ _BY_NAME = re.compile(
 )
 _ENTRY_POINT = re.compile(r"/bin/[\w-]+$|\.exe/__main__\.py$")
 _EXTENSION = re.compile(
-    r"\w+_(?:cuda|cpp|ext|backend)|[\w.]+\.(?:_C|_ext)\w*|[\w.]*monotonic_align\.(?:core|monotonic_align)"
+    r"\w+_(?:cuda|cpp|ext|backend)|[\w.]+\.(?:_C|_ext)[\w.]*|[\w.]*monotonic_align\.(?:core|monotonic_align)"
     r"|MultiScaleDeformableAttention|(?:bias_act|upfirdn2d|filtered_lrelu)_plugin"
 )
 # Programs name their own modules with these words, and packages seldom do.

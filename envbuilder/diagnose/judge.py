@@ -106,9 +106,12 @@ _AVAILABLE = re.compile(
     r"|\bassert \(?(?:HAS|HAVE|has)_(\w+)"
 )
 _PLAIN_VALUE = re.compile(
-    r"'(?:str|list|tuple|dict|int|float|bool|Tensor|numpy\.ndarray|Dataset\w*)' object has no"
+    r"'(?:str|list|tuple|dict|int|float|bool|Tensor|numpy\.ndarray|Dataset\w*|\w*method)' object has no"
 )
-_NEW_SYNTAX = re.compile(r"match [\w.]+:$")
+_ASSERTS_SETTINGS = re.compile(
+    r"assert (?:[^,]*% [^,]*(?:world_size|num_gpus|batch_size)|(?!.*(?:shape|len\(|size\(|dim))[^,]*\bconfig\.\w)"
+)
+_NEW_SYNTAX = re.compile(r"match [\w.]+:$|async def \w+\(.*\):|(?:if|while) \(\w+ := ")
 _COLUMN = re.compile(
     r"KeyError: '(?:prompt|completion|text|chosen|rejected|messages|content|role|labels?|input_ids|attention_mask)'"
 )
@@ -144,8 +147,8 @@ def _judge_program(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str
     checking = _OWN_CHECK.search(frame.function) or _SETTINGS_FILE.search(frame.path)
     refused = frame.raises and entry.error in (*_REFUSALS, "NotImplementedError")
     settings = checking or subjects.surely_settings(words) or subjects.subject(entry.text) == "settings"
-    divides = re.match(r"assert [^,]*% [^,]*(?:world_size|num_gpus|batch_size)", frame.source)
-    return "rejected-settings" if refused and (settings or divides) else "program-error"
+    settings = settings or _ASSERTS_SETTINGS.match(frame.source)
+    return "rejected-settings" if refused and settings else "program-error"
 
 
 def _judge_frameless(entry: LogEntry, values: dict[str, str]) -> str:
@@ -233,6 +236,8 @@ def _judge_library(entry: LogEntry, frame: Frame) -> str:
     last, error = entry.frames[-1], entry.error
     place = f"{frame.path.rpartition(f'{frame.package}/')[2]} {frame.function}"
     if error in _REFUSALS and _LAUNCHER.search(frame.path):
+        return "rejected-settings"
+    if frame.package == "voluptuous" or "'Namespace' object has no" in entry.text:
         return "rejected-settings"
     if frame.package in ("toml", "tomli", "tomlkit") and error in _MISUSE:
         return "rejected-settings"

@@ -138,8 +138,10 @@ def _member(entry: LogEntry) -> Span | None:
         name for end, names in _ANCESTORS.items() if re.search(f"(?:{end})$", owner) for name in names
     ]
     ancestors = [name for name in ancestors if "Llama" not in name or found[4].startswith("_")]
+    rare = "_" in found[4] and sum(bool(history.find(one, f":{owner}")) for one in history.libraries()) <= 2
     distinct = (
-        len(re.findall("[A-Z][a-z]", owner)) > 1
+        rare
+        or len(re.findall("[A-Z][a-z]", owner)) > 1
         or "argparse" in found[4]
         or ".trainer." in frames.last_source(entry)
     )
@@ -147,7 +149,7 @@ def _member(entry: LogEntry) -> Span | None:
         anywhere = name == owner and distinct and f"self.{found[4]}" not in frames.last_source(entry)
         for library in nearest_first(entry, (*OWNERS, *history.libraries()) if anywhere else OWNERS):
             span = history.find(library, f":{name}.{found[4]}")
-            if span and not span.gone and library not in nearest_first(entry, OWNERS):
+            if span and not span.gone and not rare and library not in nearest_first(entry, OWNERS):
                 continue  # more likely a class of the program's, with the same name
             a_value = span and not span.gone and f"{found[4]}(" not in frames.last_source(entry)
             if a_value and "PreTrainedModel" in ancestors:

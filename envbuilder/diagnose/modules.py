@@ -11,7 +11,7 @@ from envbuilder.support.files import read_toml
 
 _ON_PYPI = ("stack", "compiled", "for_one_torch", "plain")
 _BUILDING = re.compile(
-    r"(?:Failed building wheel for |Failed to build `?|/pip-install-\w+/)([A-Za-z][A-Za-z-]*)"
+    r"(?:Failed building wheel for |Failed to build `?|likely indicates that `|/pip-install-\w+/)([A-Za-z][A-Za-z-]*)"
 )
 _BUILD_FAILED = re.compile(
     r"Failed building wheel for |Could not build wheels for |Failed to build |metadata-generation-failed"

@@ -34,6 +34,7 @@ TOPICS = (
 )
 CASE = "case"
 WILDCARD = re.compile(r"(\*|\{\w+\})")
+_BETWEEN_LITERALS = re.compile(r"[*`]|\{\w+\}")
 _REACH = 500  # how far a match may stretch from its longest literal
 _NEARBY = 200  # how far from a match an `unless` phrase counts
 _TRIES = 400  # the places at which one phrase is tried, from each end of the log
@@ -123,7 +124,9 @@ def _compiled(phrase: str) -> re.Pattern[str]:
     def translate(part: str) -> str:
         if part == "*":
             return ".{0,200}?"
-        return rf"(?P<{part[1:-1]}>[\w.+/@~-]{{1,250}})" if WILDCARD.fullmatch(part) else re.escape(part)
+        if WILDCARD.fullmatch(part):
+            return rf"(?P<{part[1:-1]}>[\w.+/@~-]{{1,250}})"
+        return re.escape(part).replace("`", "`?")  # a web page takes backticks for markup
 
     return re.compile("".join(map(translate, WILDCARD.split(phrase))), re.IGNORECASE | re.ASCII)
 
@@ -137,7 +140,7 @@ def folded(text: str) -> bytes:
 def _phrases() -> list[tuple[Signature, str, list[bytes]]]:
     """Every phrase, with its literal parts, the longest first."""
     return [
-        (signature, phrase, sorted(map(folded, WILDCARD.split(phrase)[::2]), key=len, reverse=True))
+        (signature, phrase, sorted(map(folded, _BETWEEN_LITERALS.split(phrase)), key=len, reverse=True))
         for signature in (*cases(), *signatures().values())
         for phrase in signature.match
     ]
