@@ -77,7 +77,7 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
     heeded = fault.signature.topic in ("packages", "frames") and fault.signature.kind != "numpy-major"
     asserted = frames.last_source(fault.entry) if fault.entry.error == "AssertionError" else ""
     said = stated.asked(f"{fault.entry.text} {asserted.partition(', ')[0]}") if heeded else {}
-    if fault.signature.obey:
+    if fault.signature.obey and "satisfies the requirement" not in fault.entry.text:
         said = {**said, **demanded}  # a report of a conflict also quotes the request that it rejects
     if any(one.specifier for one in said.values()) and not fault.pins:
         return {name: history.capped(one) for name, one in said.items() if one.specifier}, True

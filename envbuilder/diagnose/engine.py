@@ -219,11 +219,8 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
             pip, command = cured.pip, cured.make
             fix += f" In the environment that you have: {pip}" if pip else ""
             fix += f"{_OR if pip else _MAKE}: {command}" if command else ""
-    if (
-        entry
-        and signature.blame == "code"
-        and frames.only_the_program(entry, known_slip=signature.topic == "program")
-    ):
+    wrong_shape = signature.kind == "tensor-shape"
+    if entry and signature.blame == "code" and frames.only_the_program(entry, wrong_shape=wrong_shape):
         fix += f" {_NOT_THE_ENVIRONMENT}"
 
     own = [frame for frame in entry.frames if frame.package is None] if entry else []

@@ -310,14 +310,18 @@ def _printed_import(findings: list[Finding], symptom: Finding) -> Finding | None
     return next(printed, None) if named else None
 
 
+def _yields(finding: Finding) -> bool:
+    """Whether a later error of the same standing says more. pip reports a conflict and goes on."""
+    vague = finding.standing == Standing.ECHO and finding.signature.last
+    return vague or finding.signature.kind == "dependency-conflict"
+
+
 def first_cause(findings: list[Finding]) -> list[Finding]:
     """What ended the run, preceded by what explains it, if the log has that. Empty if nothing went wrong."""
     failures = [finding for finding in findings if finding.standing < Standing.CLUE]
     if not failures:
         return []
-    symptom = min(
-        failures, key=lambda f: (f.standing, f.standing == Standing.ECHO and f.signature.last, f.position)
-    )
+    symptom = min(failures, key=lambda f: (f.standing, _yields(f), f.position))
     if hidden := _printed_import(findings, symptom):
         return [hidden]
     signature = symptom.signature

@@ -16,7 +16,9 @@ _CONTAINER = re.compile(
     r"/(?:(?:feature_extraction|tokenization)_utils(?:_base)?|generic|dataset_dict|formatting|frame)\.py$"
 )
 _SCRIPT = re.compile(r"main|script|cli|launch|run|train|tools")
-_FROM_A_LIBRARY = re.compile(r"config\.|outputs?\b|past_key|cache|state_dict")  # a release can change its keys
+_FROM_A_LIBRARY = re.compile(
+    r"config\.|outputs?\b|past_key|cache|state_dict"
+)  # a release can change its keys
 # Any other error can come from a library's compiled code, which has no frame, from what it returned, or from Python.
 _SAME_IN_EVERY_RELEASE = (
     "NameError",
@@ -64,9 +66,9 @@ def lazy_importer(entry: LogEntry) -> str | None:
     return found[1] if found and distribution(found[1]) else None
 
 
-def only_the_program(entry: LogEntry, *, known_slip: bool) -> bool:
+def only_the_program(entry: LogEntry, *, wrong_shape: bool) -> bool:
     """Whether no other release of a package could have changed the outcome."""
-    same = entry.error in _SAME_IN_EVERY_RELEASE or (known_slip and entry.error == "RuntimeError")
+    same = entry.error in _SAME_IN_EVERY_RELEASE or (wrong_shape and entry.error == "RuntimeError")
     below = {frame.package for frame in library_frames(entry)}
     looked_up = entry.error in ("KeyError", "IndexError") and _FROM_A_LIBRARY.search(last_source(entry))
     return bool(entry.frames) and below <= {"torch", "python"} and same and not looked_up

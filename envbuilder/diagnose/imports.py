@@ -137,6 +137,7 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     if _COMPILED_PART.search(entry.text):
         return "incomplete-install"
     hidden = any(f.package is None and f.path.endswith(f"/{module}.py") for f in entry.frames)
+    hidden = hidden and found.re is not _NO_MODULE  # a file that hid it would have been found
     if file.endswith("/__init__.py") and frame and _HIDDEN_MODEL.match(frame.source):
         return "swallowed-import"
     if from_own_file or hidden or re.search(r"'\w+' is not a package|consider renaming", entry.text):

@@ -94,6 +94,7 @@ _BROKEN_IMPORT |= {
     "IndentationError",
     "OSError",
     "StopIteration",
+    "SystemError",
     "Exception",
     *IMPORT_ERRORS,
 }
@@ -111,6 +112,8 @@ _PLAIN_VALUE = re.compile(
 _ASSERTS_SETTINGS = re.compile(
     r"assert (?:[^,]*% [^,]*(?:world_size|num_gpus|batch_size)|(?!.*(?:shape|len\(|size\(|dim))[^,]*\bconfig\.\w)"
 )
+_UNSLOTH = re.compile(r"_?unsloth|_fast_inner_training_loop")
+_OF_OTHER_CODE = ("AttributeError", "NameError", "TypeError", "UnboundLocalError")
 _NEW_SYNTAX = re.compile(r"match [\w.]+:$|async def \w+\(.*\):|(?:if|while) \(\w+ := ")
 _COLUMN = re.compile(
     r"KeyError: '(?:prompt|completion|text|chosen|rejected|messages|content|role|labels?|input_ids|attention_mask)'"
@@ -180,7 +183,7 @@ def _judge_frameless(entry: LogEntry, values: dict[str, str]) -> str:
     ):
         return "likely-the-data"
     miscalled = re.search(
-        r"forward\(\) got an unexpected|__init__\(\) (?:missing \d|got multiple)", entry.text
+        r"forward\(\) got an unexpected|(?:__init__|\.step)\(\) (?:missing \d|got multiple)", entry.text
     )
     if error in ("NameError", "SyntaxError", "IndentationError") or miscalled:
         return "likely-the-program"
@@ -306,7 +309,11 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
         return "undefined-name"
     if error == "KeyError" and last.path.endswith("datasets/formatting/formatting.py"):
         return "rejected-input"  # a column that the data lacks
-    return "package-clash" if _is_clash(entry, frame) else _judge_library(entry, frame)
+    kind = "package-clash" if _is_clash(entry, frame) else _judge_library(entry, frame)
+    patched = any(
+        _UNSLOTH.match(one.package or "") or _UNSLOTH.match(one.function) for one in entry.frames[-4:]
+    )
+    return "unsloth-clash" if kind == "library-error" and patched and error in _OF_OTHER_CODE else kind
 
 
 def judge(entry: LogEntry) -> Hit:

@@ -11,6 +11,17 @@ from envbuilder.diagnose.history import Span
 # A name that leaves their source is gone. Others, such as scipy, keep many behind a module's __getattr__.
 _PLAINLY_READ = ("accelerate", "datasets", "diffusers", "huggingface_hub", "torchmetrics", "transformers")
 _MONTHS_TO_FOLLOW = 1
+_COMPILED_FOR_NUMPY = (
+    "matplotlib",
+    "pandas",
+    "pyarrow",
+    "scipy",
+    "skimage",
+    "sklearn",
+    "torch",
+    "torchvision",
+)
+_READY_FOR_NUMPY_2 = 12 * 2024 + 4  # the month in which each of those first built against it
 _BUILT_ON = {"transformers": ("peft", "trl"), "accelerate": ("peft",)}
 
 
@@ -50,12 +61,15 @@ def _outlived(library: str, span: Span) -> bool:
 
 
 def ceilings(pin: Requirement) -> list[Requirement]:
-    """Limits on the libraries that have since dropped a name which the pinned release imports."""
+    """Limits on the libraries that have since dropped a name which the pinned release imports, or its ABI."""
     if not (taken := _newest(pin)):
         return []
     library, release = taken
     needed = _needed(library, [release], f"(?:{'|'.join(_PLAINLY_READ)})")
-    return [Requirement(span.until()) for span in needed if span.gone and not _outlived(library, span)]
+    limits = [Requirement(span.until()) for span in needed if span.gone and not _outlived(library, span)]
+    if library in _COMPILED_FOR_NUMPY and history.month(library, release) < _READY_FOR_NUMPY_2:
+        limits.append(Requirement("numpy<2"))
+    return limits
 
 
 def dependents(pin: Requirement) -> list[Requirement]:

@@ -53,6 +53,9 @@ def _companions(pins: Mapping[str, Requirement]) -> list[str]:
         if (pin := wanted.get(rule["package"])) and _only_below(pin, rule["below"]):
             needed = Requirement(rule["needs"])
             wanted.setdefault(needed.name, needed)
+    for name, twin in modules.groups()["same_release"]:
+        if name in pins and pins[name].specifier:
+            wanted.setdefault(twin, Requirement(f"{twin}{pins[name].specifier}"))
     return [stated.spelled(one) for name, one in wanted.items() if name not in pins]
 
 

@@ -361,3 +361,40 @@ def test_a_script_with_crlf_line_endings(tmp_path):
         ["bash", "run.sh"], cwd=tmp_path, capture_output=True, text=True, env={"LC_ALL": "C"}
     )
     assert explain(ran.stderr).kind == "windows-line-endings"
+
+
+def test_a_failed_install_counts_before_pips_earlier_report_of_a_conflict():
+    log = CONFLICT.format("torch", "==2.5.1", "1.13.0")
+    log += "ERROR: Could not find a version that satisfies the requirement timm==0.4.8 (from versions: 0.4.9)"
+    assert explain(log).pip == "pip install timm==0.4.9"
+
+
+def test_a_message_is_known_without_its_backticks():
+    plain = explain("ValueError: rope_scaling must be a dictionary with two fields")
+    assert plain.pip == explain("ValueError: `rope_scaling` must be a dictionary with two fields").pip
+    assert "transformers>=4.43.1" in plain.pip
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        raised("KeyError: 'type'", top="kind = self.config.rope_scaling['type']"),
+        raised("RuntimeError: expected scalar type Half but found Float"),
+    ],
+)
+def test_a_value_that_a_library_made_rules_out_no_environment(log):
+    assert "will not help" not in explain(log).fix
+
+
+def test_a_file_hides_no_package_that_is_not_found():
+    log = imported_by("/job/models/wan.py", "import wan.t5", "ModuleNotFoundError: No module named 'wan'")
+    assert explain(log).kind == "missing-module"
+
+
+def test_an_error_in_code_that_unsloth_rewrote():
+    log = raised("NameError: name 'step' is not defined", "unsloth/a.py train go()", "tool/b.py go step()")
+    assert explain(log).blame == "environment"
+    log = raised(
+        "AttributeError: 'A' object has no attribute 'b'", "unsloth/a.py train go()", "tool/b.py go x.b"
+    )
+    assert "unsloth unsloth-zoo" in explain(log).pip

@@ -6,7 +6,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from envbuilder.diagnose import explain, history, needs, stated
-from tests.diagnose.test_cures import KEYWORD, pins
+from tests.diagnose.test_cures import CONFLICT, KEYWORD, pins
 from tests.diagnose.test_reasoning import raised
 
 
@@ -68,3 +68,22 @@ def test_a_stand_in_at_an_old_address_hides_no_member():
 def test_the_pin_suits_the_code_that_failed(log, package, good, bad):
     within = pins(explain(log).pip, None)[package]
     assert (good in within, bad in within) == (True, False)
+
+
+@pytest.mark.parametrize(("pin", "limited"), [("pandas<2", True), ("torch<2.3", True), ("pandas<2.3", False), ("torch<2.4", False)])  # fmt: skip
+def test_a_release_from_before_numpy_2_keeps_numpy_1(pin, limited):
+    assert (Requirement("numpy<2") in needs.ceilings(Requirement(pin))) == limited
+
+
+def test_no_ceiling_goes_against_the_log():
+    log = CONFLICT.format("numpy", ">=2.1", "1.26.4")
+    log += raised("AttributeError: 'DataFrame' object has no attribute 'append'")
+    assert explain(log).pip == "pip install 'pandas<2.0.0'"
+
+
+def test_jaxlib_moves_with_jax():
+    wanted = pins(
+        explain(raised("AttributeError: module 'jax.random' has no attribute 'KeyArray'")).pip, None
+    )
+    assert wanted["jax"] == wanted["jaxlib"]
+    assert list(wanted["jax"].filter(["0.4.23", "0.4.25"])) == ["0.4.23"]
