@@ -31,6 +31,20 @@ def _fewer_arguments(entry: LogEntry) -> Clash | None:
     return None
 
 
+def _more_arguments(entry: LogEntry) -> Clash | None:
+    """A private method has gained an argument ahead of the one that is reported missing."""
+    call = lookup.REQUIRED.search(entry.text)
+    if not call or not call["owner"] or not re.match("_[a-z]", call["function"]):
+        return None
+    for library in lookup.nearest_first(entry, lookup.OWNERS):
+        spans = history.matching(library, rf":{call['owner']}\.{call['function']}\(\w+")
+        if gained := [span for span in spans if span.since]:
+            span = max(gained, key=lambda one: one.runs[0][0])
+            cause = f"{library}'s {call['function']} takes more arguments from {span.first}, and its caller is older."
+            return Clash("removed-api", cause, f"Lower {library}, or update the call.", (str(span.before()),))
+    return None
+
+
 def _now_required(entry: LogEntry) -> Clash | None:
     """A caller leaves out what only later releases need: new arguments, or a config class of trl's own."""
     if (found := lookup.REQUIRED.search(entry.text)) and found["owner"]:
@@ -187,7 +201,7 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         return None  # a folder with no code in it was imported
     span = lookup.wanted(entry)
     if not span or span.everywhere:
-        return _now_required(entry) or _fewer_arguments(entry)
+        return _now_required(entry) or _fewer_arguments(entry) or _more_arguments(entry)
     if _is_the_program(entry, span.library):
         return None
     if span.includes(versions.installed(log, span.library)) or span.outlasts(

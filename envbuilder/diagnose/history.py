@@ -31,6 +31,8 @@ _NEW_MAJOR = 18  # months
 _MONTHS_AHEAD = (
     3  # how far past a name's arrival an upgrade may go, so that the rest of the environment still fits
 )
+# Every other library wants a newer one of these, and takes it, save across this release or a major one.
+_BREAKS_ONLY_AT = {"huggingface_hub": "0.26.0"}
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class Span:
             for index in range(start + 1, end):
                 version, date = self._releases[index]
                 late = date > month + _MONTHS_AHEAD and "=" not in self._below(index)
+                if self.library in _BREAKS_ONLY_AT:
+                    late = version == _BREAKS_ONLY_AT[self.library]
                 if late or version.partition(".")[0] != major:
                     end = index
                     break

@@ -150,8 +150,8 @@ def _judge_program(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str
     checking = _OWN_CHECK.search(frame.function) or _SETTINGS_FILE.search(frame.path)
     refused = frame.raises and entry.error in (*_REFUSALS, "NotImplementedError")
     settings = checking or subjects.surely_settings(words) or subjects.subject(entry.text) == "settings"
-    settings = settings or _ASSERTS_SETTINGS.match(frame.source)
-    return "rejected-settings" if refused and settings else "program-error"
+    asserted = _ASSERTS_SETTINGS.match(frame.source)
+    return "rejected-settings" if refused and (settings or asserted) else "program-error"
 
 
 def _judge_frameless(entry: LogEntry, values: dict[str, str]) -> str:

@@ -53,6 +53,9 @@ _TYPOGRAPHIC = re.compile(
 )  # as a forum sets quotation marks
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _BOLD_INIT = re.compile(r"(TypeError: (?:\w{1,80}\.)?)init\(")  # Markdown ate its underscores
+# Ranks that fail at once write each piece of the exception in turn.
+_IN_UNISON = re.compile(r"\b(\w{1,40}?Error)\1+(?:: ){2,}(.{0,600})")
+_REPEATED = re.compile(r"(.{10,300}?)\1+")
 _FLATTENED = 500
 
 
@@ -126,6 +129,8 @@ def _plain(text: str) -> list[str]:
     text = _BOLD_INIT.sub(r"\1__init__(", text).replace("**init**", "__init__")
     if "\u2019" in text or "\u201c" in text:
         text = _TYPOGRAPHIC.sub(lambda found: found[0].translate(_STRAIGHT), text)
+    if "Error: : " in text:
+        text = _IN_UNISON.sub(lambda found: found[1] + ": " + _REPEATED.sub(r"\1", found[2]), text)
     text = _WRAPPED_FRAME.sub(" ", text)
     text = _GLUED.sub(r" \g<0>", text)
     lines = _without_numbers([line.strip() for line in _WRAPPED_IN_BOX.sub("", text).split("\n")])

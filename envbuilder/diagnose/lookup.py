@@ -10,6 +10,7 @@ from envbuilder.diagnose.history import Span
 _NAMES = (
     re.compile(r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)"),
     re.compile(r"(?<!initialized )module '?(?P<module>[\w.]+)'? has no attribute '?(?P<name>\w+)"),
+    re.compile(r"Can't get attribute '(?P<name>\w+)' on <module '(?P<module>[\w.]+)' from .{1,300}-packages"),
     re.compile(r"No module named '?(?P<module>[\w.]+)\.(?P<name>\w+)"),
 )
 _MODEL_TYPE = re.compile(r"has model type `?([\w-]+)`? but Transformers|^KeyError: '([\w-]+)'")

@@ -39,6 +39,28 @@ def _outgrown(entry: LogEntry) -> Clash | None:
     return Clash("outdated-override", cause, f"Lower {library}, or update that class.", (lower,))
 
 
+def _saved_earlier(entry: LogEntry) -> Clash | None:
+    """An object of a library's own class lacks an attribute that its constructor sets: an older release made it."""
+    found = lookup.ATTRIBUTE.search(entry.text) if entry.error == "AttributeError" else None
+    library = lookup.side(next(reversed(frames.callers(entry)), None))
+    if not found or library in history.FOLLOW_TORCH or f"self.{found[4]}" not in frames.last_source(entry):
+        return None
+    span = history.find(library, f":{found[1]}.{found[4]}")
+    if (
+        not span
+        or not span.since
+        or not (lower := span.before())
+        or frames.callers(entry)[-1].function != "forward"
+    ):
+        return None
+    cause = (
+        f"{library} sets `{found[4]}` from {span.first}, and this {found[1]} was made by an older release."
+    )
+    return Clash(
+        "outdated-override", cause, f"Lower {library}, or build the object anew and load its state.", (lower,)
+    )
+
+
 def _ahead(library: str, call: re.Match[str]) -> Clash | None:
     """An override no longer takes an argument that the installed library still passes."""
     span = history.find(library, f":Trainer.{call['function']}({call['argument']}")
@@ -126,4 +148,4 @@ def either_way(entry: LogEntry, span: Span) -> Clash | None:
 
 def explain(entry: LogEntry) -> Clash | None:
     call = lookup.CALL.search(entry.text)
-    return _override(entry, call) if call else _demanding(entry) or _outgrown(entry)
+    return _override(entry, call) if call else _demanding(entry) or _outgrown(entry) or _saved_earlier(entry)

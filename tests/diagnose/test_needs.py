@@ -62,6 +62,13 @@ def test_a_stand_in_at_an_old_address_hides_no_member():
         ("TypeError: MyTrainer.compute_loss() got an unexpected keyword argument 'num_items_in_batch'", "transformers", "4.45.2", "4.46.3"),
         (raised("RuntimeError: this requires peft version >=0.6.0,<0.8", "tool/a.py check raise RuntimeError("), "peft", "0.7.1", "0.8.0"),
         (raised("AssertionError", top='assert timm.__version__ == "0.3.2"'), "timm", "0.3.2", "0.9.2"),
+        ("TypeError: GenerationMixin._get_initial_cache_position() missing 1 required positional argument: 'model_kwargs'", "transformers", "4.51.3", "4.52.4"),
+        (raised("AttributeError: 'BertModel' object has no attribute 'attn_implementation'", "transformers/models/bert/modeling_bert.py forward use = self.attn_implementation == 'sdpa'"), "transformers", "4.40.2", "4.41.0"),
+        ("AttributeError: Can't get attribute 'DataEdgeAttr' on <module 'torch_geometric.data.data' from '/e/site-packages/torch_geometric/data/data.py'>", "torch-geometric", "2.1.0.post1", "2.0.4"),
+        ("AttributeError: 'Fabric' object has no attribute 'init_module'", "lightning", "2.1.0", "2.0.9"),
+        ("AttributeErrorAttributeError: : module trl has no attribute GRPOConfigmodule trl has no attribute GRPOConfig", "trl", "0.14.0", "0.13.0"),
+        (raised("ImportError: cannot import name 'split_torch_state_dict_into_shards' from 'huggingface_hub'"), "huggingface-hub", "0.25.2", "0.26.0"),
+        (raised("ModuleNotFoundError: No module named 'huggingface_hub.errors'"), "huggingface-hub", "0.25.2", "0.17.3"),
         ("cannot import name 'load_metric' from 'datasets'", "datasets", "2.21.0", "3.0.0"),
     ],
 )  # fmt: skip
