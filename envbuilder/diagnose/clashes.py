@@ -63,7 +63,7 @@ def _now_required(entry: LogEntry) -> Clash | None:
         configs = [
             span for name in _TRL_CONFIGS if (span := history.find("trl", f":{name}")) and span.before()
         ]
-        in_trl = not entry.frames or lookup.side(frames.raiser(entry)) == "trl"
+        in_trl = not entry.frames or re.search(r"trl/trainer/(?:sft|dpo)_", str(frames.raiser(entry)))
         if in_trl and configs and (any(spans) or found[1] == "model_init_kwargs"):
             cause = f"From {configs[0].first}, trl's trainers need more than TrainingArguments."
             advice = "Pass the trainer's own config, such as DPOConfig or SFTConfig, or lower trl."

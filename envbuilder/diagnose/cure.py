@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from envbuilder.diagnose import advice, frames, history, modules, needs, stated, subjects, versions
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.pip_line import Environment, Line
-from envbuilder.diagnose.signatures import Signature
+from envbuilder.diagnose.signatures import CASE, Signature
 
 _ABSENT = ("missing-package", "no-metadata")
 # Only some release or package will do, and `make` must be told which.
@@ -69,6 +69,14 @@ def _own_pins(fault: Fault) -> list[str]:
     ):
         return []
     return chosen.format_map(fault.values).split()
+
+
+def _already_met(fault: Fault, log: str) -> str | None:
+    """The installed release, if a kind's own pin holds it. The pin's ceiling would then only lower it."""
+    for pin in map(Requirement, _own_pins(fault)):
+        if pin.specifier and (found := versions.installed(log, pin.name)) and pin.specifier.contains(found):
+            return f"{pin.name} {found}"
+    return None
 
 
 def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Requirement], bool]:
@@ -154,6 +162,8 @@ def _make_can_help(fault: Fault) -> bool:
 
 def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, str]) -> Cure:
     signature, demanded = fault.signature, stated.demands(log)
+    if signature.topic == CASE and (met := _already_met(fault, log)):
+        return Cure(note=f"But the log shows {met}, which should do: another copy may be hiding it.")
     pins, lasting = _pins(fault, demanded)
     requested = [stated.collected(log, name) for name in pins if signature.kind in _ABSENT]
     demanded = stated.merged([*demanded.values(), *requested])
@@ -195,6 +205,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     extras |= {name for name in demanded if modules.in_group(name, "stack")}
     extras |= set(modules.packages_named(" ".join(stated.askers(log)))) if signature.obey else set()
     change = [*signature.change, *(["python"] if line.newer_python else [])]
+    shown = {**shown, "python": line.older_python} if line.older_python else shown
     make = advice.make_command(shown, change, extras, limits if lasting else demanded)
     if make and "mmcv-full" in (line.command or ""):
         make = make.replace("'mmcv", "'mmcv-full")

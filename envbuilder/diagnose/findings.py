@@ -101,6 +101,8 @@ def _signal_hits(text: str) -> list[Hit]:
 
 def _applies(hit: Hit, entry: LogEntry) -> bool:
     signature, frame = hit.signature, raiser(entry)
+    if signature.bare and not entry.frames:
+        return True
     if signature.raised_in and not (frame and frame.package in signature.raised_in):
         return False
     if phrases := signature.inside or signature.through:

@@ -21,7 +21,6 @@ _FROM_A_LIBRARY = re.compile(
 )  # a release can change its keys
 # Any other error can come from a library's compiled code, which has no frame, from what it returned, or from Python.
 _SAME_IN_EVERY_RELEASE = (
-    "NameError",
     "UnboundLocalError",
     "KeyError",
     "IndexError",

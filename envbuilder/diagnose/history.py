@@ -201,7 +201,7 @@ def oldest_python(requirement: Requirement) -> int:
 def capped(requirement: Requirement) -> Requirement:
     """A floor alone would let pip take today's release, which seldom fits an older environment."""
     library = library_of(requirement.name)
-    if not library or {clause.operator for clause in requirement.specifier} != {">="}:
+    if not library or {clause.operator[0] for clause in requirement.specifier} != {">"}:
         return requirement
     releases = versions(requirement.name)
     if not (allowed := list(requirement.specifier.filter(releases))):

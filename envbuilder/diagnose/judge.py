@@ -113,6 +113,7 @@ _ASSERTS_SETTINGS = re.compile(
     r"assert (?:[^,]*% [^,]*(?:world_size|num_gpus|batch_size)|(?!.*(?:shape|len\(|size\(|dim))[^,]*\bconfig\.\w)"
 )
 _UNSLOTH = re.compile(r"_?unsloth|_fast_inner_training_loop")
+_OF_A_SETTING = re.compile(r"'str'|expected str|no attribute '(?:lower|split|startswith|endswith|replace)'")
 _OF_OTHER_CODE = ("AttributeError", "NameError", "TypeError", "UnboundLocalError")
 _NEW_SYNTAX = re.compile(r"match [\w.]+:$|async def \w+\(.*\):|(?:if|while) \(\w+ := ")
 _COLUMN = re.compile(
@@ -313,7 +314,8 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
     patched = any(
         _UNSLOTH.match(one.package or "") or _UNSLOTH.match(one.function) for one in entry.frames[-4:]
     )
-    return "unsloth-clash" if kind == "library-error" and patched and error in _OF_OTHER_CODE else kind
+    patched = patched and error in _OF_OTHER_CODE and not _OF_A_SETTING.search(entry.text)
+    return "unsloth-clash" if kind == "library-error" and patched else kind
 
 
 def judge(entry: LogEntry) -> Hit:

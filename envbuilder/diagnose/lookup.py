@@ -131,6 +131,15 @@ def _flag(entry: LogEntry) -> Span | None:
     return next(filter(None, spans), None)
 
 
+def _is_the_programs(entry: LogEntry, owner: str, base: str, attribute: str, library: str) -> bool:
+    """Whether the slip is in a trainer that only shares a library's name, or a model that never could generate."""
+    if attribute == "generate":
+        return base == owner and owner.endswith(("Model", "Classification"))
+    whole = owner == "Trainer" or any(frame.function == "<module>" for frame in entry.frames[:1])
+    unseen = all(frame.package != library for frame in entry.frames)
+    return base == "Trainer" and whole and unseen and f"self.{attribute}" in frames.last_source(entry)
+
+
 def _member(entry: LogEntry) -> Span | None:
     if entry.error != "AttributeError" or not (found := ATTRIBUTE.search(entry.text)):
         return None
@@ -152,6 +161,8 @@ def _member(entry: LogEntry) -> Span | None:
             span = history.find(library, f":{name}.{found[4]}")
             if span and not span.gone and not rare and library not in nearest_first(entry, OWNERS):
                 continue  # more likely a class of the program's, with the same name
+            if span and _is_the_programs(entry, owner, name, found[4], library):
+                continue
             a_value = span and not span.gone and f"{found[4]}(" not in frames.last_source(entry)
             if a_value and "PreTrainedModel" in ancestors:
                 continue  # others set values on a model, and a later release may merely give one a default

@@ -22,6 +22,8 @@ _COMPILED_FOR_NUMPY = (
     "torchvision",
 )
 _READY_FOR_NUMPY_2 = 12 * 2024 + 4  # the month in which each of those first built against it
+_NEED_A_WHEEL = (*_COMPILED_FOR_NUMPY, "numpy", "tokenizers", "transformers")  # the last through tokenizers
+_ONE_WHEEL_FOR_ALL = 12 * 2024 + 12  # from then, transformers takes a tokenizers of the stable ABI
 _BUILT_ON = {"transformers": ("peft", "trl"), "accelerate": ("peft",)}
 
 
@@ -58,6 +60,16 @@ def _outlived(library: str, span: Span) -> bool:
     need = history.find(library, f"!{span.key}")
     went = history.month(span.library, span.runs[0][1])
     return bool(need and history.month(library, max(need.indices)) > went + _MONTHS_TO_FOLLOW)
+
+
+def newest_python(pin: Requirement) -> int | None:
+    """The minor number of the last Python 3 that was out when the pinned release was, if that needs a wheel."""
+    taken = _newest(pin)
+    if not taken or taken[0] not in _NEED_A_WHEEL or taken[1] == len(history.versions(pin.name)) - 1:
+        return None
+    if taken[0] in ("tokenizers", "transformers") and history.month(*taken) >= _ONE_WHEEL_FOR_ALL:
+        return None
+    return (history.month(*taken) - 10) // 12 - 2011  # Python 3.N came out in October of 2011 + N
 
 
 def ceilings(pin: Requirement) -> list[Requirement]:

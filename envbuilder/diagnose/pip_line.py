@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
-from envbuilder.diagnose import history, modules, stated
+from envbuilder.diagnose import history, modules, needs, stated
 
 _NEAR_TORCH = (
     "bitsandbytes",
@@ -27,6 +27,7 @@ class Line:
     command: str | None = None
     note: str = ""  # what the user must know to run it, or do in its place
     newer_python: bool = False
+    older_python: str = ""
 
 
 def _pip(*words: str) -> str:
@@ -93,6 +94,10 @@ class Environment:
         if self.python and int(self.python.split(".")[1]) < needed:
             note = f"{' '.join(words)} needs Python 3.{needed} or later: make a new environment with that."
             return Line(note=note, newer_python=True)
+        last = min(filter(None, map(needs.newest_python, pins.values())), default=None)
+        if self.python and last and int(self.python.split(".")[1]) > last:
+            note = f"{' '.join(words)} has no wheels for Python {self.python}: make an environment with 3.{last}."
+            return Line(note=note, older_python=f"3.{last}")
         if not self.python and needed > 8:
             note = f"That needs Python 3.{needed} or later."
         if any(name in pins and pins[name].specifier for name in ("torch", "torchvision", "torchaudio")):

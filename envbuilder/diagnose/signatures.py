@@ -58,6 +58,7 @@ class Signature:
     inside: Sequence[str] = ()  # text that the library's frames must have
     through: Sequence[str] = ()  # the same, of any frame
     raised_in: Sequence[str] = ()  # the package that must have raised
+    bare: bool = False  # an error with no traceback need not meet those three
     signals: Sequence[int] = ()  # and so the exit codes, that mean this kind
     because: Sequence[str] = ()  # the kinds or topics that explain this one
     hides: Sequence[str] = ()  # for a harmless message: the kinds or topics that it resembles
