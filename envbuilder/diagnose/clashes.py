@@ -145,9 +145,10 @@ def _clash(span: Span, asker: str) -> Clash:
     else:
         cause = f"{asker} needs {name}, which {library} has from {span.first}."
     if _PATCHES in library or (_PATCHES in asker and library in history.FOLLOW_TORCH):
-        return Clash(
-            "package-clash", cause, "Raise unsloth and unsloth_zoo together.", ("unsloth", "unsloth-zoo")
-        )
+        advice = "Raise unsloth and unsloth_zoo together."
+        if span.gone and span.since and library in history.FOLLOW_TORCH:
+            advice += f" But if {library} is older than {span.since}, keep them and raise torch."
+        return Clash("package-clash", cause, advice, ("unsloth", "unsloth-zoo"))
     if span.gone and library == "flash_attn" and asker != "the program" and span.having().endswith("<2.0.0"):
         # The program, or transformers, is what wanted flash-attn 2, and would fail with 1.
         advice = f"Raise {asker}, or uninstall it if the program does not need it. Keep flash-attn 2."

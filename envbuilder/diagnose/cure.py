@@ -187,6 +187,8 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     allowed = torch.count(".") > 1 and ("torch" not in limits or limits["torch"].specifier.contains(torch))
     environment = Environment(torch if allowed else "", shown.get("python", ""), versions.on_windows(log))
     line = _line(fault, {name: limits[name] for name in pins}, named, environment)
+    if line.command and environment.windows:  # cmd knows no single quotes, and would take > for a redirection
+        line = replace(line, command=line.command.replace("'", '"'))
     notes = [line.note]
     if signature.kind == "unsolvable-requirements" and pins:
         notes.insert(

@@ -134,6 +134,8 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     by_library = bool(frame and frame.package not in (None, "python", "envbuilder") and spelled_out)
     if lazy:
         by_library = is_package(module) or (found.re is _NO_MODULE and top not in groups()["own"])
+    if frame and frame.package in groups()["own"] and any(one.package is None for one in entry.frames):
+        return "foreign-package"
     if _COMPILED_PART.search(entry.text):
         return "incomplete-install"
     hidden = any(f.package is None and f.path.endswith(f"/{module}.py") for f in entry.frames)

@@ -100,7 +100,7 @@ _BROKEN_IMPORT |= {
 }
 _SLIPS = {"KeyError", "IndexError", "ZeroDivisionError", "UnboundLocalError", "StopIteration"}
 _HANDLES_DATA = re.compile(
-    r"(?i)data(?!class|_parallel|parallel)|collat|preprocess|processing|processor|__getitem__"
+    r"(?i)data(?!class|_parallel|parallel)|collat|batches|preprocess|processing|processor|__getitem__"
 )
 _AVAILABLE = re.compile(
     r"\bassert \(?(?:\w+\.)*_?(?:is_|has_|HAS_|HAVE_)?(\w+?)(?:_\d)?_(?:available|AVAILABLE|installed)\b"

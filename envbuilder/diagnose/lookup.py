@@ -71,8 +71,18 @@ def dotted(entry: LogEntry) -> Span | None:
     for pattern in _NAMES:
         if found := pattern.search(entry.text):
             span = history.find(found["module"].partition(".")[0], f"{found['module']}.{found['name']}")
+            span = _at_home(span) if span and entry.error == "AttributeError" else span
             return _hardest(span, entry) if span and not span.everywhere else span
     return None
+
+
+def _at_home(span: Span) -> Span:
+    """A module that has moved leaves a stand-in, which can be imported but is no attribute of its package."""
+    is_module = history.matching(span.library, rf"{re.escape(span.key)}\.\w+")
+    new = history.find(span.library, moved(span) or "") if is_module else None
+    if new and span.runs[0][0] < new.runs[0][0] < span.runs[0][1]:
+        return Span(span.library, span.key, ((span.runs[0][0], new.runs[0][0]),))
+    return span
 
 
 def _hardest(span: Span, entry: LogEntry) -> Span:

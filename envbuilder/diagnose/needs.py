@@ -24,6 +24,7 @@ _COMPILED_FOR_NUMPY = (
 _READY_FOR_NUMPY_2 = 12 * 2024 + 4  # the month in which each of those first built against it
 _NEED_A_WHEEL = (*_COMPILED_FOR_NUMPY, "numpy", "tokenizers", "transformers")  # the last through tokenizers
 _ONE_WHEEL_FOR_ALL = 12 * 2024 + 12  # from then, transformers takes a tokenizers of the stable ABI
+_OF_THE_SAME_MONTH = {"torchtune": "torchao"}  # it follows that closely, and does not require it
 _BUILT_ON = {"transformers": ("peft", "trl"), "accelerate": ("peft",)}
 
 
@@ -81,6 +82,10 @@ def ceilings(pin: Requirement) -> list[Requirement]:
     limits = [Requirement(span.until()) for span in needed if span.gone and not _outlived(library, span)]
     if library in _COMPILED_FOR_NUMPY and history.month(library, release) < _READY_FOR_NUMPY_2:
         limits.append(Requirement("numpy<2"))
+    if twin := _OF_THE_SAME_MONTH.get(library):
+        then = history.month(library, release)
+        releases = [one for n, one in enumerate(history.versions(twin)) if history.month(twin, n) <= then]
+        limits += [Requirement(f"{twin}=={one}") for one in releases[-1:]]
     return limits
 
 

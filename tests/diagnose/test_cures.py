@@ -398,3 +398,12 @@ def test_an_error_in_code_that_unsloth_rewrote():
         "AttributeError: 'A' object has no attribute 'b'", "unsloth/a.py train go()", "tool/b.py go x.b"
     )
     assert "unsloth unsloth-zoo" in explain(log).pip
+
+
+def test_an_installed_package_that_hides_the_programs_own_is_not_raised():
+    error = f"ImportError: cannot import name 'Net' from 'models.a' ({SITE}/models/a.py)"
+    diagnosis = explain(
+        raised(error, "models/__init__.py <module> from .a import Net", top="import models.b")
+    )
+    assert (diagnosis.kind, diagnosis.pip) == ("foreign-package", None)
+    assert "site-packages/models" in diagnosis.fix

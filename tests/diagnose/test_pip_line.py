@@ -122,3 +122,8 @@ def test_a_frame_that_a_terminal_wrapped_gives_the_same_line():
         == given(log)
         == ["install", "--upgrade", "unsloth", "unsloth-zoo", "torch==2.4.1"]
     )
+
+
+def test_a_range_is_quoted_for_cmd_on_windows():
+    error = "ImportError: cannot import name 'load_metric' from 'datasets'"
+    assert explain(ON_WINDOWS + error).pip == 'pip install "datasets<3.0.0"'
