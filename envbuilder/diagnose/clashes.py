@@ -2,6 +2,8 @@
 
 import re
 
+from packaging.version import Version
+
 from envbuilder.diagnose import frames, history, lookup, modules, subclasses, versions
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.history import Span
@@ -131,7 +133,8 @@ def _bystander(span: Span, asker: str) -> str:
     return f"Edit that line, take {asker} from its repository, uninstall it if the program does not need it"
 
 
-def _clash(span: Span, asker: str) -> Clash:
+def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
+    """`shown` is the installed release of the span's library."""
     library = span.library
     if (library, asker) == ("triton", "torch"):
         cause = f"torch needs {span.key}, which the installed triton lacks."
@@ -146,8 +149,15 @@ def _clash(span: Span, asker: str) -> Clash:
         cause = f"{asker} needs {name}, which {library} has from {span.first}."
     if _PATCHES in library or (_PATCHES in asker and library in history.FOLLOW_TORCH):
         advice = "Raise unsloth and unsloth_zoo together."
-        if span.gone and span.since and library in history.FOLLOW_TORCH:
-            advice += f" But if {library} is older than {span.since}, keep them and raise torch."
+        if library in history.FOLLOW_TORCH and not span.gone:
+            advice += f" If the error stays, use a stack with {span.having()}."
+        elif library in history.FOLLOW_TORCH and span.since:
+            if shown and Version(shown) < Version(span.since):
+                advice = f"Use a stack with {span.having()}. A newer unsloth would not help."
+                return Clash("package-clash", cause, advice, (span.having(),), in_place=False)
+            if not shown:  # on a torch that is too old, the upgrade would break more
+                advice += f" But if {library} is older than {span.since}, keep them and raise torch."
+                return Clash("package-clash", cause, advice, ("unsloth", "unsloth-zoo"), in_place=False)
         return Clash("package-clash", cause, advice, ("unsloth", "unsloth-zoo"))
     if span.gone and library == "flash_attn" and asker != "the program" and span.having().endswith("<2.0.0"):
         # The program, or transformers, is what wanted flash-attn 2, and would fail with 1.
@@ -237,4 +247,5 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         lazy = _user_of(span) or (lazy and "a package")
     if lazy == span.library == "transformers" and history.find("peft", f">{span.key}"):
         lazy = "peft"  # which its Trainer imports
-    return _clash(span, lazy if lazy and lazy != span.library else lookup.side(_asker(entry, span.library)))
+    asker = lazy if lazy and lazy != span.library else lookup.side(_asker(entry, span.library))
+    return _clash(span, asker, versions.shown(log).get(span.library))

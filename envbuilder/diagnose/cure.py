@@ -194,6 +194,8 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         notes.insert(
             0, f"Change that requirement to {' '.join(stated.spelled(limits[name]) for name in pins)}."
         )
+    if line.command and (other := stated.in_the_way(fault.entry.text)):
+        notes.append(f"First uninstall {other}, as the message says.")
     if line.command and unseen:
         notes.append(f"Add {' and '.join(repr(stated.spelled(one)) for one in unseen)}, if installed.")
     if line.command and (home := versions.environment(log)) and signature.kind in (*_ABSENT, "removed-api"):

@@ -243,11 +243,25 @@ class _Stream:
             name = found["name"] or "AssertionError"
             self._entries.append(LogEntry([f"{name}: {found['message']}"], rank, name, self._frames))
 
+    def _end_warning(self, rank: int | None) -> None:
+        """Python prints the call after a warning's text. Only the first line of that text says that it is one."""
+        last = [entry for entry in self._entries[-_MESSAGE_LINES:] if entry.rank == rank]
+        ends = [
+            n
+            for n, entry in enumerate(last)
+            if entry.error or entry.warning or "warnings.warn(" in entry.text
+        ]
+        if ends and last[ends[-1]].warning and "Warning:" in last[ends[-1]].text:
+            for entry in last[ends[-1] :]:
+                entry.warning, entry.failed_import = True, False
+
     def _other(self, text: str, line: Line) -> None:
         if self._open and len(self._open.lines) < _MESSAGE_LINES and not _RECORD.match(text):
             self._open.lines.append(text)
             return
         self._open = None
+        if text.startswith("warnings.warn("):
+            self._end_warning(line.rank)
         warning = _WARNING.search(text, 0, 400)
         header = None if self._frames else _BARE_HEADER.search(text)
         if header and (not warning or warning.start() > header.start() or line.flattened):

@@ -70,7 +70,9 @@ def only_the_program(entry: LogEntry, *, wrong_shape: bool) -> bool:
     same = entry.error in _SAME_IN_EVERY_RELEASE or (wrong_shape and entry.error == "RuntimeError")
     below = {frame.package for frame in library_frames(entry)}
     looked_up = entry.error in ("KeyError", "IndexError") and _FROM_A_LIBRARY.search(last_source(entry))
-    return bool(entry.frames) and below <= {"torch", "python"} and same and not looked_up
+    # As a package is imported, it fills its tables from what is installed.
+    importing = any(f.function == "<module>" and f.path.endswith("/__init__.py") for f in entry.frames[-1:])
+    return bool(entry.frames) and below <= {"torch", "python"} and same and not (looked_up or importing)
 
 
 def library_frames(entry: LogEntry) -> list[Frame]:

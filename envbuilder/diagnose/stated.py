@@ -35,7 +35,8 @@ _AT_LEAST = (
 )
 _RANGED = re.compile(rf"(?i)(?:requires|needs) (?P<name>{_NAME}) version (?P<range>{_RANGE})")
 _SUPPORTED = re.compile(
-    rf"(?P<name>{_NAME}) version \S+ (?:is )?not supported\. .{{0,20}}supported versions are (?P<listed>[\d., and]+)"
+    rf"(?P<name>{_NAME}) version (?P<found>{_VERSION})\S* (?:is )?not supported\. "
+    r".{0,20}supported versions are (?P<listed>[\d., and]+)"
 )
 _ASSERTED = re.compile(
     rf"assert (?:[\w.]+\()?(?P<name>\w+)\.__version__\)? (?P<sign>[<>=]=|[<>]) "
@@ -132,13 +133,21 @@ def asked(message: str) -> dict[str, Requirement]:
         ]
     named += [_requirement(one["name"], one["sign"] + one["version"]) for one in _ASSERTED.finditer(message)]
     for one in _SUPPORTED.finditer(message):
-        named += [_requirement(one["name"], f"=={last}") for last in re.findall(_VERSION, one["listed"])[-1:]]
+        listed = sorted(map(Version, re.findall(r"\d+(?:\.\d+)+", one["listed"])))
+        older = [version for version in listed if version < Version(one["found"].removesuffix(".*"))]
+        named += [_requirement(one["name"], f"=={nearest}") for nearest in older[-1:] or listed[:1]]
     named += [_requirement(name) for name in re.findall(r"[Pp]lease install (?:the )?[`']?([\w-]+)", message)]
     named = [one for one in named if one and modules.distribution(one.name.replace("-", "_"))]
     for line in _INSTALL.findall(message):
         word = next(word for word in line.replace(", ", ",").split() if word[0] != "-" and "://" not in word)
         named.append(_requirement(word.strip("'\"")))
     return merged(named)
+
+
+def in_the_way(message: str) -> str | None:
+    """The package that an error says to uninstall before another is installed."""
+    found = re.search(rf"pip3? uninstall (?:-y )?({_NAME})\W.{{0,40}}pip3? install ({_NAME})", message[:5000])
+    return found[1] if found and found[1] != found[2] and not found[2].startswith("-") else None
 
 
 def collected(log: str, name: str) -> Requirement | None:

@@ -78,6 +78,8 @@ def _override(entry: LogEntry, call: re.Match[str]) -> Clash | None:
     """A library has begun to pass an argument to a method that someone else's class overrides."""
     caller = next(reversed(frames.callers(entry)), None)
     library, function = lookup.side(caller), call["function"]
+    if caller and call["argument"] and entry.frames[-1].function == "_call_impl":
+        function = "forward"  # a layer's, under the name of the function that was patched in
     owner = call["owner"] or ""
     generating = owner.endswith("ForCausalLM") and call["argument"] in ("cache_position", "logits_to_keep")
     hook = owner.endswith(("Trainer", "Tokenizer")) or (function[0] == "_" and bool(call["argument"]))

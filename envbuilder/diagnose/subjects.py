@@ -18,7 +18,8 @@ _RELEASES = re.compile(
 _SURELY_SETTINGS = re.compile(
     r"(?<![\w-])--[a-z][\w-]+|\b(?:\w*args|cfg|opt)\.\w|(?i:batch[ _]size.{0,80}(?:divisible|multiple|must|should)"
     r"|should set \W?[a-z]+_\w+|equal chunk|multiple of the|divisible by"
-    r"|(?:in|de)creas(?:e|ing) \W?[a-z]+_[a-z_]+|please (?:specify|set|provide)|requires an eval_dataset)"
+    r"|(?:in|de)creas(?:e|ing) \W?[a-z]+_[a-z_]+|\bmax_\w+ must be"
+    r"|please (?:specify|set|provide)|requires an eval_dataset)"
     r"|Error: (?!.*(?i:shape|dim|tensor|size|len|token|image|label))(?=.*\b[a-z]+_[a-z_]+\b)"
     r".*\b(?:must be|cannot be used|only (?:be used|support)|(?:not|in)compatible with)"
 )

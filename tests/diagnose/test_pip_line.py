@@ -113,10 +113,33 @@ def test_a_rebuild_says_how_to_refuse_the_ready_wheel():
     assert "FLASH_ATTENTION_FORCE_BUILD=TRUE" in explain(log).fix
 
 
+NO_TRITON_COMMON = raised(
+    "ModuleNotFoundError: No module named 'triton.common'", "unsloth/a.py <module> import triton.common"
+)
+
+
+@pytest.mark.parametrize("shown", ["", "triton==2.0.0\n"])
+def test_unsloth_is_not_raised_where_torch_may_be_the_older_one(shown):
+    diagnosis = explain(shown + NO_TRITON_COMMON)
+    assert diagnosis.pip is None
+    assert "2.1" in diagnosis.fix
+
+
+@pytest.mark.parametrize(
+    ("found", "nearest"), [("0.6.3.post1", "0.6.3"), ("0.8.2", "0.7.0"), ("0.2.7", "0.4.2")]
+)
+def test_the_nearest_of_the_supported_releases_is_taken(found, nearest):
+    error = f"ValueError: vllm version {found} not supported. Currently supported versions are 0.4.2, 0.6.3 and 0.7.0"
+    assert explain(error).pip.split()[2] == f"vllm=={nearest}"
+
+
+def test_a_package_in_the_way_goes_first():
+    error = "ImportError: tool needs a fork. Run this:\n  pip uninstall parts\n  pip install parts-fork\n"
+    assert "First uninstall parts," in explain(error).fix
+
+
 def test_a_frame_that_a_terminal_wrapped_gives_the_same_line():
-    log = raised(
-        "ModuleNotFoundError: No module named 'triton.common'", "unsloth/a.py <module> import triton.common"
-    )
+    log = f"triton==3.0.0\n{NO_TRITON_COMMON}"
     assert (
         given(log.replace('.py", line', '.py",\n line'))
         == given(log)

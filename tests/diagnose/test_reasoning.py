@@ -276,3 +276,29 @@ def test_a_lazy_import_is_judged_by_the_reason_that_it_gives():
     diagnosis = explain(LAZY + reason, suggest=False)
     assert (diagnosis.kind, diagnosis.evidence.splitlines()[0]) == ("package-clash", reason)
     assert "transformers" in diagnosis.cause
+
+
+def test_every_line_of_a_warning_gives_way_to_an_error():
+    warning = (
+        f"{SITE}/torch/cuda/__init__.py:283: UserWarning:\n"
+        "    Minimum and Maximum cuda capability supported by this version of PyTorch is\n"
+        "  warnings.warn(\n"
+    )
+    error = "Import error: cannot import name 'FluxPipeline' from 'diffusers'\n"
+    assert explain(warning).kind == "torch-lacks-gpu-arch"
+    assert "diffusers>=0.30" in explain(warning + error).pip
+
+
+def test_a_patched_layer_is_an_override_whatever_its_name():
+    frames = (
+        "transformers/models/llama/modeling_llama.py forward out = self.self_attn(",
+        "torch/nn/modules/module.py _call_impl return forward_call(*args, **kwargs)",
+    )
+    error = "TypeError: fast_attention() got an unexpected keyword argument '{}'"
+    assert "transformers<4.43" in explain(raised(error.format("position_embeddings"), *frames)).pip
+    assert explain(raised(error.format("attention_mask"), *frames)).blame == "code"
+
+
+def test_a_table_that_is_filled_on_import_rules_out_no_environment():
+    log = raised("KeyError: 'espeak'", "/job/speech/__init__.py <module> DEFAULT = FOUND['espeak']")
+    assert "will not help" not in explain(log).fix
