@@ -72,7 +72,9 @@ def only_the_program(entry: LogEntry, *, wrong_shape: bool) -> bool:
     looked_up = entry.error in ("KeyError", "IndexError") and _FROM_A_LIBRARY.search(last_source(entry))
     # As a package is imported, it fills its tables from what is installed.
     importing = any(f.function == "<module>" and f.path.endswith("/__init__.py") for f in entry.frames[-1:])
-    return bool(entry.frames) and below <= {"torch", "python"} and same and not (looked_up or importing)
+    from_the_hub = any("transformers_modules/" in f.path for f in entry.frames[-1:])  # transformers calls it
+    depends = looked_up or importing or from_the_hub
+    return bool(entry.frames) and below <= {"torch", "python"} and same and not depends
 
 
 def library_frames(entry: LogEntry) -> list[Frame]:

@@ -158,7 +158,7 @@ def _judge_program(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str
 def _judge_frameless(entry: LogEntry, values: dict[str, str]) -> str:
     """Only the class and the words are left to go by."""
     error, values["package"] = entry.error, "The run"
-    if error == "FileNotFoundError" or "[Errno 2] No such file" in entry.text:
+    if error in ("FileNotFoundError", "IsADirectoryError") or "[Errno 2] No such file" in entry.text:
         return "missing-file"
     if not subjects.about_releases(entry.text) and _lacks_package(entry, "", values):
         return "missing-package"

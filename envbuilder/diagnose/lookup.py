@@ -195,9 +195,10 @@ def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
     ending = re.escape(f".{call['function']}({call['argument']}")
     # Arguments that libraries have only passed on were meant for one of them.
     among = frames.packages_used([entry]) if "**" in frames.last_source(entry) else []
-    libraries = nearest_first(entry, [one for one in among if one in history.libraries()])
-    spans = (span for library in libraries for span in history.matching(library, rf":\w+{ending}"))
-    return min(spans, key=lambda span: len(span.key), default=None)
+    for library in nearest_first(entry, [one for one in among if one in history.libraries()] or OWNERS):
+        if spans := history.matching(library, rf":\w+{ending}"):
+            return min(spans, key=lambda span: len(span.key))
+    return None
 
 
 def wanted(entry: LogEntry) -> Span | None:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501 (log lines are long)
 
+import random
 import shlex
 import subprocess
 
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
-from envbuilder.diagnose import explain, history
+from envbuilder.diagnose import explain, history, lookup, modules
 from envbuilder.diagnose.model import report
 from envbuilder.matrix import load_matrix
 from tests.diagnose.test_reasoning import raised
@@ -407,3 +408,28 @@ def test_an_installed_package_that_hides_the_programs_own_is_not_raised():
     )
     assert (diagnosis.kind, diagnosis.pip) == ("foreign-package", None)
     assert "site-packages/models" in diagnosis.fix
+
+
+def test_an_argument_alone_pins_no_library_that_the_log_never_names():
+    keys = sorted(
+        {
+            span.key
+            for one in history.libraries()
+            for span in history.matching(one, r":\w+\.__init__\(\w+_\w+")
+        }
+    )
+    main = {modules.distribution(one) for one in lookup.OWNERS}
+    for key in random.Random(0).sample(keys, 40):
+        line = explain(KEYWORD.format("__init__", key.partition("(")[2])).pip
+        assert not line or next(iter(pins(line, None))) in main, key
+    assert "accelerate" in explain(KEYWORD.format("__init__", "logging_dir")).pip
+
+
+def test_data_of_a_newer_datasets_forces_no_major_release_on_the_project():
+    diagnosis = explain("ValueError: Feature type 'List' not found. Available feature types: ['Value']")
+    assert (diagnosis.blame, diagnosis.pip, diagnosis.command) == ("environment", None, None)
+
+
+def test_a_models_own_code_rules_out_no_environment():
+    frame = "/cache/transformers_modules/net/configuration_net.py __init__ kind = inner['architectures']"
+    assert "will not help" not in explain(raised("KeyError: 'architectures'", frame)).fix

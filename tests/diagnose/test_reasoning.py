@@ -302,3 +302,29 @@ def test_a_patched_layer_is_an_override_whatever_its_name():
 def test_a_table_that_is_filled_on_import_rules_out_no_environment():
     log = raised("KeyError: 'espeak'", "/job/speech/__init__.py <module> DEFAULT = FOUND['espeak']")
     assert "will not help" not in explain(log).fix
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        (
+            "CMake Error at CMakeLists.txt:9 (find_library):\n  Could not find cudnn\n"
+            + raised("subprocess.CalledProcessError: Command '['cmake']' returned non-zero exit status 1."),
+            "cmake-failed",
+        ),
+        (
+            "Could not load library libnvrtc.so.12. Error: libnvrtc.so.12: cannot open shared object file\n"
+            + raised("RuntimeError: cuDNN Frontend error: No execution plans support the graph."),
+            "missing-cuda-library",
+        ),
+        (
+            "ldconfig: Can't create temporary cache file /etc/ld.so.cache~: Read-only file system\n"
+            "AssertionError: libcuda.so cannot found!\n",
+            "triton-libcuda",
+        ),
+        ("IsADirectoryError: [Errno 21] Is a directory: 'images/.ipynb_checkpoints'", "missing-file"),
+        ("Skipping, error: cannot identify image file 'data/._1.jpeg'", "damaged-file"),
+    ],
+)
+def test_the_line_that_explains_is_chosen(log, kind):
+    assert explain(log).kind == kind
