@@ -198,6 +198,7 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
         advice,
         (pin,),
         in_place,
+        (span, asker),
     )
 
 

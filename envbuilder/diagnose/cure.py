@@ -6,8 +6,20 @@ from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 
-from envbuilder.diagnose import advice, frames, history, modules, needs, stated, subjects, versions
+from envbuilder.diagnose import (
+    advice,
+    fit,
+    frames,
+    history,
+    installed,
+    modules,
+    needs,
+    stated,
+    subjects,
+    versions,
+)
 from envbuilder.diagnose.entries import LogEntry
+from envbuilder.diagnose.model import Clash
 from envbuilder.diagnose.pip_line import Environment, Line
 from envbuilder.diagnose.signatures import CASE, Signature
 
@@ -45,8 +57,15 @@ class Fault:
     values: Mapping[str, str]
     evidence: str
     words: str  # the evidence, the message and the frame that raised
-    pins: tuple[str, ...] | None  # from the history of a missing name, if that explains it
-    in_place: bool
+    clash: Clash | None  # from the history of a missing name, if that explains it
+
+    @property
+    def pins(self) -> tuple[str, ...] | None:
+        return self.clash.pins if self.clash else None
+
+    @property
+    def in_place(self) -> bool:
+        return not self.clash or self.clash.in_place
 
 
 @dataclass(frozen=True)
@@ -88,13 +107,11 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
     if fault.signature.obey and "satisfies the requirement" not in fault.entry.text:
         said = {**said, **demanded}  # a report of a conflict also quotes the request that it rejects
     if any(one.specifier for one in said.values()) and not fault.pins:
-        return {name: history.capped(one) for name, one in said.items() if one.specifier}, True
+        return {name: one for name, one in said.items() if one.specifier}, True
     if (removed := subjects.removed_in(fault.entry.text)) and fault.values["caller"] and not fault.pins:
         return stated.merged([Requirement(f"{fault.values['caller']}<{removed}")]), True
     if known := fault.pins or _own_pins(fault):
-        return stated.merged(history.capped(Requirement(one)) for one in known), bool(
-            fault.pins
-        ) or not fault.signature.change
+        return stated.merged(map(Requirement, known)), bool(fault.pins) or not fault.signature.change
     if nearest := stated.nearest_offered(fault.entry.text):
         return stated.merged([nearest]), True
     absent = fault.signature.kind in _ABSENT
@@ -160,11 +177,24 @@ def _make_can_help(fault: Fault) -> bool:
     return signature.kind not in _NEED_A_PIN and not (stranger and signature.topic == "frames")
 
 
-def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, str]) -> Cure:
+def _fitted(
+    fault: Fault, pins: dict[str, Requirement], demanded: dict[str, Requirement], log: str, python: str
+) -> fit.Fit | None:
+    if not fault.in_place or not any(one.specifier for one in pins.values()):
+        return None
+    seen = [frame.package for frame in fault.entry.frames if frame.package]
+    wanted = dict.fromkeys([*fit.CORE, *seen, *filter(None, map(history.library_of, pins))])
+    there = installed.read(fault.entry, log, python, wanted)
+    return fit.choose(there, pins, fault.clash.missing if fault.clash else None, seen, demanded, python)
+
+
+def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, str], suggest: bool) -> Cure:
     signature, demanded = fault.signature, stated.demands(log)
     if signature.topic == CASE and (met := _already_met(fault, log)):
         return Cure(note=f"But the log shows {met}, which should do: another copy may be hiding it.")
     pins, lasting = _pins(fault, demanded)
+    fitted = _fitted(fault, pins, demanded, log, shown.get("python", "")) if suggest else None
+    pins = fitted.pins if fitted else {name: history.capped(one) for name, one in pins.items()}
     requested = [stated.collected(log, name) for name in pins if signature.kind in _ABSENT]
     demanded = stated.merged([*demanded.values(), *requested])
     limits = stated.merged([*demanded.values(), *pins.values()])
@@ -181,6 +211,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         named = modules.being_built(log)
 
     pins, unseen = _with_neighbours(pins, limits, frames.packages_used(entries))
+    unseen = [one for one in unseen if not fitted or one.name not in fitted.weighed]
     limits = stated.merged([*limits.values(), *pins.values()])
 
     torch = shown.get("torch", "")
@@ -189,7 +220,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     line = _line(fault, {name: limits[name] for name in pins}, named, environment)
     if line.command and environment.windows:  # cmd knows no single quotes, and would take > for a redirection
         line = replace(line, command=line.command.replace("'", '"'))
-    notes = [line.note]
+    notes = [fitted.note if fitted else "", line.note]
     if signature.kind == "unsolvable-requirements" and pins:
         notes.insert(
             0, f"Change that requirement to {' '.join(stated.spelled(limits[name]) for name in pins)}."

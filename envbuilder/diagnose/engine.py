@@ -208,9 +208,7 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
     if entry and signature.blame == "environment":
         from envbuilder.diagnose.cure import Fault, cure
 
-        pins, in_place = (clash.pins, clash.in_place) if clash else (None, True)
-        fault = Fault(signature, entry, values, evidence, words, pins, in_place)
-        cured = cure(fault, entries, plain, shown)
+        cured = cure(Fault(signature, entry, values, evidence, words, clash), entries, plain, shown, suggest)
         fix = cured.instead or (
             own_fix if cured.pip and fix.startswith(_QUOTED) and "pip install" in fix else fix
         )

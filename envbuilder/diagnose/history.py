@@ -14,12 +14,14 @@ that have it, as FIRST-END indices. Away from a library's top, a key that lasts 
 
 import lzma
 import re
+from bisect import bisect_left
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from envbuilder.diagnose.modules import distribution
 
@@ -162,6 +164,7 @@ def _load(library: str) -> tuple[list[tuple[str, int]], str]:
     return [(version, 12 * int(year) + int(month)) for version, year, month in listed], text
 
 
+@lru_cache(256)
 def matching(library: str, pattern: str) -> list[Span]:
     """The spans of every key that is this regular expression."""
     lines = re.findall(rf"\n({pattern}) (.*)", _load(library)[1]) if library in libraries() else []
@@ -171,6 +174,7 @@ def matching(library: str, pattern: str) -> list[Span]:
     ]
 
 
+@lru_cache(4096)
 def find(library: str, key: str) -> Span | None:
     return next(iter(matching(library, re.escape(key))), None)
 
@@ -178,6 +182,21 @@ def find(library: str, key: str) -> Span | None:
 def month(library: str, index: int) -> int:
     """When a release came out, in months since the year 0."""
     return _load(library)[0][index][1]
+
+
+@cache
+def index(library: str, version: Version) -> int:
+    """The release that was read in place of this one: the next patch of its minor, or else the one before."""
+    read = [Version(one) for one, _ in _load(library)[0]]
+    after = bisect_left(read, version)
+    same_minor = after < len(read) and read[after].release[:2] == version.release[:2]
+    return after if same_minor else max(after - 1, 0)
+
+
+def python_floor(library: str, index: int) -> int:
+    """The minor number of the oldest Python 3 that a release accepts."""
+    text = _load(library)[1]
+    return int(text[: text.index("\n")].split()[index].rpartition("@")[2])
 
 
 def library_of(package: str) -> str | None:
@@ -192,10 +211,8 @@ def versions(package: str) -> list[str]:
 def oldest_python(requirement: Requirement) -> int:
     """The minor number of the oldest Python 3 that some release within it accepts."""
     library = library_of(requirement.name)
-    listed = re.findall(r"(\S+)@\S+@(\d+)", _load(library)[1].partition("\n")[0]) if library else []
-    return min(
-        (int(minor) for version, minor in listed if requirement.specifier.contains(version)), default=0
-    )
+    within = (n for n, one in enumerate(versions(requirement.name)) if requirement.specifier.contains(one))
+    return min((python_floor(library, n) for n in within), default=0) if library else 0
 
 
 def capped(requirement: Requirement) -> Requirement:

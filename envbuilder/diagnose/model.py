@@ -3,7 +3,10 @@
 import re
 import textwrap
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from envbuilder.diagnose.history import Span
 
 Blame = Literal["environment", "host", "config", "code", "unknown"]
 _INDENT = " " * 11
@@ -40,6 +43,7 @@ class Clash:
     advice: str
     pins: tuple[str, ...]
     in_place: bool = True  # false where the pins would upset the environment that the user has
+    missing: "tuple[Span, str] | None" = None  # the name and who wanted it, where either side could move
 
 
 def _row(label: str, lines: list[str]) -> list[str]:

@@ -1,12 +1,14 @@
 """What one library's release needs of another's, only to be imported. pip is seldom told."""
 
 from collections.abc import Collection
+from functools import cache
 
 from packaging.requirements import Requirement
 
 from envbuilder.diagnose import frames, history
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Span
+from envbuilder.diagnose.modules import distribution
 
 # A name that leaves their source is gone. Others, such as scipy, keep many behind a module's __getattr__.
 _PLAINLY_READ = ("accelerate", "datasets", "diffusers", "huggingface_hub", "torchmetrics", "transformers")
@@ -61,6 +63,23 @@ def _outlived(library: str, span: Span) -> bool:
     need = history.find(library, f"!{span.key}")
     went = history.month(span.library, span.runs[0][1])
     return bool(need and history.month(library, max(need.indices)) > went + _MONTHS_TO_FOLLOW)
+
+
+@cache
+def _workable(library: str, release: int, of: str) -> frozenset[int]:
+    """The releases of the other that have all that this one imports from it."""
+    every = frozenset(range(len(history.versions(distribution(of) or of))))
+    for span in _needed(library, [release], of):
+        start, end = span.runs[0]
+        lasts = of not in _PLAINLY_READ or not span.gone or _outlived(library, span)
+        every &= frozenset(range(start, max(every, default=0) + 1 if lasts else end))
+    return every
+
+
+def unmet(library: str, of: str, release: int, other: int) -> bool:
+    """Whether a library's release would fail to import beside that release of the other."""
+    workable = _workable(library, release, of)
+    return bool(workable) and other not in workable
 
 
 def newest_python(pin: Requirement) -> int | None:
