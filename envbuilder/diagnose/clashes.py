@@ -6,8 +6,7 @@ from packaging.version import Version
 
 from envbuilder.diagnose import frames, history, lookup, modules, subclasses, versions
 from envbuilder.diagnose.entries import Frame, LogEntry
-from envbuilder.diagnose.history import Span
-from envbuilder.diagnose.model import Clash
+from envbuilder.diagnose.history import Clash, Span
 
 _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
 _PLAIN_ARGUMENTS = re.compile(r"'(?:Seq2Seq)?TrainingArguments' object has no attribute '(\w+)")

@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 
 from envbuilder.diagnose import (
     advice,
+    copies,
     fit,
     frames,
     history,
@@ -19,7 +20,7 @@ from envbuilder.diagnose import (
     versions,
 )
 from envbuilder.diagnose.entries import LogEntry
-from envbuilder.diagnose.model import Clash
+from envbuilder.diagnose.history import Clash
 from envbuilder.diagnose.pip_line import Environment, Line
 from envbuilder.diagnose.signatures import CASE, Signature
 
@@ -220,7 +221,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     line = _line(fault, {name: limits[name] for name in pins}, named, environment)
     if line.command and environment.windows:  # cmd knows no single quotes, and would take > for a redirection
         line = replace(line, command=line.command.replace("'", '"'))
-    notes = [fitted.note if fitted else "", line.note]
+    notes = [fitted.note if fitted else "", line.note, copies.note(fault.entry, log)]
     if signature.kind == "unsolvable-requirements" and pins:
         notes.insert(
             0, f"Change that requirement to {' '.join(stated.spelled(limits[name]) for name in pins)}."

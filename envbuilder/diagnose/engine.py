@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from envbuilder.diagnose import clashes, findings, frames, lines, modules, stated, versions
+from envbuilder.diagnose import clashes, copies, findings, frames, lines, modules, stated, versions
 from envbuilder.diagnose.entries import LogEntry, parse
 from envbuilder.diagnose.findings import Finding, Reading, Standing
 from envbuilder.diagnose.model import Diagnosis
@@ -24,6 +24,7 @@ _WAITING = {"no-error", "stopped", "time-limit", "collective-timeout"}  # how a 
 _OVER_NAMES = {"bad-arguments", "deepspeed-config"}  # settings that another release would accept
 _OF_A_BUILD = {"compile-error", "build-failed", "library-error", "unrecognised-error", "failed-silently"}
 _OF_A_SETUP = {"program-error", "unknown-import", "own-module", "missing-file"}  # its archive is incomplete
+_OF_ANOTHER_CLONE = {"own-module", "unknown-import", "bad-arguments"}
 _QUOTED = "The message says what to do:"
 _MAKE = " This makes a checked environment, near the versions that the log shows"
 _OR = "\nOr make a checked environment, near the versions that the log shows"
@@ -187,6 +188,8 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
         signature = signatures()["source-build-failed"]
 
     values = defaultdict(str, hit.values, python=versions.interpreter(plain) or '"$(command -v python)"')
+    if raised and signature.kind in _OF_ANOTHER_CLONE and (clones := copies.two_clones(raised)):
+        signature, (values["folder"], values["other"]) = signatures()["other-clone"], clones
     values["suspects"] = stage["suspects"]
     values["caller"] = frames.last_package(entry) if entry else ""
     if "{stage}" in signature.cause and "name" in stage:

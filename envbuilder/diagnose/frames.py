@@ -10,7 +10,7 @@ IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 # These packages import their parts on first use, and report a failure without its frames.
 _LAZY_IMPORT = re.compile(r"RuntimeError: Failed to import (\w+)\.\S+ because of")
 _RELAY = re.compile(
-    r"_?(?:wrap|inner|decorat|new_f)\w*|\w*_wrapper|_call_impl|_get_module|__getattr__|__call__|_fn|_run_ddp_forward"
+    r"_?(?:wrap(?!_model)|inner|decorat|new_f)\w*|\w*_wrapper|_call_impl|_get_module|__getattr__|__call__|_fn|_run_ddp_forward"
 )
 _CONTAINER = re.compile(
     r"/(?:(?:feature_extraction|tokenization)_utils(?:_base)?|generic|dataset_dict|formatting|frame)\.py$"

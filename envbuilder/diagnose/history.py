@@ -151,6 +151,18 @@ class Span:
         return Span(self.library, "", (rest,)).having() if rest[0] < rest[1] else None
 
 
+@dataclass(frozen=True)
+class Clash:
+    """Two releases that do not fit, as the history of a name shows them."""
+
+    kind: str
+    cause: str
+    advice: str
+    pins: tuple[str, ...]
+    in_place: bool = True  # false where the pins would upset the environment that the user has
+    missing: tuple[Span, str] | None = None  # the name and who wanted it, where either side could move
+
+
 @cache
 def libraries() -> tuple[str, ...]:
     """The smallest first."""

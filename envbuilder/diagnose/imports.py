@@ -6,7 +6,7 @@ from difflib import SequenceMatcher, get_close_matches
 
 from envbuilder.diagnose import frames, history, lookup
 from envbuilder.diagnose.entries import Frame, LogEntry
-from envbuilder.diagnose.modules import distribution, groups, is_package, well_known
+from envbuilder.diagnose.modules import binary, distribution, groups, is_package, well_known
 
 _NO_MODULE = re.compile(r"No module named '?([\w.]+)")
 _NO_NAME = re.compile(
@@ -78,6 +78,8 @@ def _checkout(entry: LogEntry, top: str) -> str | None:
 def _no_module(entry: LogEntry, frame: Frame | None, values: dict[str, str], by_library: bool) -> str | None:
     module = values["module"]
     top = module.partition(".")[0]
+    if module == top and frame and binary(top) and binary(top) == binary(frame.package or ""):
+        return "extension-missing"
     if module == top and (by_library or is_package(module)):
         return "source-only" if top in groups()["elsewhere"] and top != "megatron" else "missing-package"
     inside = module != top and any(f"/{top}/" in f"/{one.path}" for one in entry.frames)
@@ -97,7 +99,8 @@ def _no_module(entry: LogEntry, frame: Frame | None, values: dict[str, str], by_
         for name in known
         if len(top) > 4 and name != top and name[0] == top[0] and sorted(name) == sorted(top)
     ]
-    if meant := swapped or get_close_matches(top, known, 1, 0.88):
+    alike = [name for name in known if name[0].lower() == top[0].lower()]  # `oyaml` and `ujson` are no slips
+    if meant := swapped or get_close_matches(top, alike, 1, 0.88):
         values["module"], values["meant"] = "Python", meant[0]
         return None if re.search(r"\d", top) else "misspelt-name"
     return "missing-module"

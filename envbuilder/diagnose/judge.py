@@ -5,6 +5,7 @@ import re
 from envbuilder.diagnose import frames, imports, subjects
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.frames import IMPORT_ERRORS
+from envbuilder.diagnose.lookup import CALL
 from envbuilder.diagnose.modules import packages_named
 from envbuilder.diagnose.signatures import Hit, signatures
 
@@ -106,6 +107,12 @@ _AVAILABLE = re.compile(
     r"\bassert \(?(?:\w+\.)*_?(?:is_|has_|HAS_|HAVE_)?(\w+?)(?:_\d)?_(?:available|AVAILABLE|installed)\b"
     r"|\bassert \(?(?:HAS|HAVE|has)_(\w+)"
 )
+_ABSENT = re.compile(
+    r"(?:: |\. |but )\W?([\w-]+)\W? (?:package |library )?is not (?:available|installed)\b(?! for)"
+)
+_NONE = re.compile(
+    r"TypeError: .*\bNoneType|AttributeError: 'NoneType' object has no attribute '(?:\w+with|split|lower)'"
+)
 _PLAIN_VALUE = re.compile(
     r"'(?:str|list|tuple|dict|int|float|bool|Tensor|numpy\.ndarray|Dataset\w*|\w*method)' object has no"
 )
@@ -125,10 +132,29 @@ _BY_SUBJECT = {"settings": "rejected-settings", "data": "rejected-input"}
 def _lacks_package(entry: LogEntry, source: str, values: dict[str, str]) -> bool:
     """Whether the program or a library has checked for a package, and not found it."""
     asserted = _AVAILABLE.search(source) if entry.error == "AssertionError" else None
-    words = (asserted[1] or asserted[2]).lower() if asserted else entry.text * (entry.error in IMPORT_ERRORS)
+    said = entry.text if entry.error in IMPORT_ERRORS else " ".join(_ABSENT.findall(entry.text[:300])).lower()
+    words = (asserted[1] or asserted[2]).lower() if asserted else said
     if named := packages_named(words):
         values["module"] = named[0].replace("-", "_")
     return bool(named)
+
+
+def _option_not_given(entry: LogEntry, values: dict[str, str]) -> bool:
+    """The program has used None, on a line whose only value of unknown type is one of its options."""
+    own = [frame for frame in entry.frames if frame.package is None]
+    if (
+        not own
+        or not _NONE.match(entry.text)
+        or {f.package for f in frames.library_frames(entry)} - {"python"}
+    ):
+        return False
+    used = re.sub(r"^[\w.]+ = |\"[^\"]*\"|'[^']*'", "", own[-1].source)
+    options = re.findall(r"\b(?:\w*args|opts?)\.(\w+)", used)
+    rest = re.sub(
+        r"(?:self\.)?\b(?:\w*args|opts?)\.[\w.]+|[\w.]+\(|\w+=\w+|\b(?:if|not|in|with|f|as \w+)\b", "", used
+    )
+    values["option"] = " or ".join(dict.fromkeys(options))
+    return bool(options) and not re.search("[a-z]", rest)
 
 
 def _judge_program(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
@@ -217,6 +243,18 @@ def _is_clash(entry: LogEntry, frame: Frame) -> bool:
     return bool(by_own_name or _KEYWORD.match(entry.text.partition(" ")[2]))
 
 
+def _is_patched(entry: LogEntry) -> bool:
+    """Whether a library's call of its own code has reached someone else's, which takes other arguments."""
+    call, caller = CALL.match(entry.text), next(reversed(frames.callers(entry)), None)
+    if not call or not caller or caller.package is None or re.search(r"\(\*", caller.source):
+        return False
+    in_model = "transformers/models/" in caller.path and caller.function == "forward"
+    private = call["function"][1:2] != "_" and f"self.{call['function']}(" in caller.source
+    return (private and call["function"][0] == "_") or (
+        in_model and call["function"] != "forward" and not call["argument"]
+    )
+
+
 def _judge_refusal(entry: LogEntry, frame: Frame, place: str) -> str | None:
     """A library has raised on purpose."""
     if re.search(r"(?:must|has to|should) be (?:of type|an instance of)", entry.text):
@@ -292,11 +330,15 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
         if program and last.path.endswith("subprocess.py") and frame.package:
             values["program"] = program[1]
             return "missing-program"
+        if last.function == "_execute_child" and "[WinError 2]" in entry.text:
+            return "unnamed-program"
         if "-packages/" in entry.text:
             return "import-failed" if frames.while_importing(entry) else "library-error"
         return "rejected-settings" if frame.package in _SETTINGS_READERS else "missing-file"
     if frame.generated:
         return "unrecognised-error"
+    if _option_not_given(entry, values):
+        return "option-not-given"
     if frame.package is None:
         return _judge_program(entry, frame, values)
     if error in _BROKEN_IMPORT and (package := frames.while_importing(entry)):
@@ -310,6 +352,8 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
         return "undefined-name"
     if error == "KeyError" and last.path.endswith("datasets/formatting/formatting.py"):
         return "rejected-input"  # a column that the data lacks
+    if _is_patched(entry):
+        return "patched-function"
     kind = "package-clash" if _is_clash(entry, frame) else _judge_library(entry, frame)
     patched = any(
         _UNSLOTH.match(one.package or "") or _UNSLOTH.match(one.function) for one in entry.frames[-4:]

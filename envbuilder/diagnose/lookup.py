@@ -44,6 +44,7 @@ OWNERS = (
     "torch",
     "vllm",
 )
+_USUALLY_CALLED = {"FSDP": "FullyShardedDataParallel", "DDP": "DistributedDataParallel"}
 _DEEPSPEED_FIELD = re.compile(r"validation errors? for (DeepSpeed\w+) (\w+) [eE]xtra (?:fields|inputs)")
 # What a class of a model's own, or of a program's, inherits from, by how its name ends.
 _ANCESTORS = {
@@ -185,6 +186,7 @@ def _member(entry: LogEntry) -> Span | None:
 def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
     """Before Python 3.10 the message names no class, so the traceback must."""
     owners = [call["owner"]] if call["owner"] else re.findall(r"\b[A-Z]\w+", frames.last_source(entry))
+    owners = [_USUALLY_CALLED.get(owner, owner) for owner in owners]
     keys = [f":{owner}.{call['function']}({call['argument']}" for owner in owners]
     keys += [] if call["owner"] else [f":{call['function']}({call['argument']}"]
     for library in nearest_first(entry):
@@ -192,6 +194,8 @@ def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
             return span
     if call["owner"] or "_" not in call["argument"] or call["function"] == "forward":
         return None
+    if owners and side(next(reversed(frames.callers(entry)), None)) != "the program":
+        return None  # a library has named the class, and another's argument of that name is no guide
     ending = re.escape(f".{call['function']}({call['argument']}")
     # Arguments that libraries have only passed on were meant for one of them.
     among = frames.packages_used([entry]) if "**" in frames.last_source(entry) else []

@@ -3,10 +3,7 @@
 import re
 import textwrap
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    from envbuilder.diagnose.history import Span
+from typing import Any, Literal
 
 Blame = Literal["environment", "host", "config", "code", "unknown"]
 _INDENT = " " * 11
@@ -32,18 +29,6 @@ class Diagnosis:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
-
-
-@dataclass(frozen=True)
-class Clash:
-    """Two releases that do not fit, as the history of a name shows them."""
-
-    kind: str
-    cause: str
-    advice: str
-    pins: tuple[str, ...]
-    in_place: bool = True  # false where the pins would upset the environment that the user has
-    missing: "tuple[Span, str] | None" = None  # the name and who wanted it, where either side could move
 
 
 def _row(label: str, lines: list[str]) -> list[str]:

@@ -50,7 +50,9 @@ _NOT_OFFERED = re.compile(
     rf"satisfies the requirement (?P<name>{_NAME})==(?P<version>\d{{1,4}}(?:\.\d{{1,4}}){{0,3}}).{{0,200}}? "
     r"\(from versions:(?P<offered>[^)]*)"
 )
-_NOT_FOUND = re.compile(rf"(?:The |Requirement\.parse\()'{_LIMITED}'(?: distribution was not found|\))")
+_NOT_FOUND = re.compile(
+    rf"(?:The |Requirement\.parse\()'(?P<name>{_NAME})(?P<range>(?:{_RANGE})?)'(?: distribution was not found|\))"
+)
 _SENTENCE = re.compile(r"(?<=[.!?]) (?=[A-Z])")
 _REMEDY = re.compile(
     r"(?i)^(?:please|try|consider|set|use|pass|either|to (?:fix|avoid|use)|make sure|ensure)\b"

@@ -4,8 +4,7 @@ import re
 
 from envbuilder.diagnose import frames, history, lookup
 from envbuilder.diagnose.entries import LogEntry
-from envbuilder.diagnose.history import Span
-from envbuilder.diagnose.model import Clash
+from envbuilder.diagnose.history import Clash, Span
 
 _LIGHTNING_HOOK = re.compile(r"(?:on|configure)_\w+|(?:optimizer|lr_scheduler|training)_step")
 

@@ -8,8 +8,8 @@ from envbuilder.diagnose.modules import packages_named
 Subject = Literal["settings", "data"]
 _READ = 400  # characters. What follows is mostly values.
 _RELEASES = re.compile(
-    r"(?i)__version__|\b(?:pip install|upgrade|downgrade|reinstall|not (?:been )?installed"
-    r"|(?:buil[dt]|compiled) with(?:out)?"
+    r"(?i)__version__|\b(?:pip3? install|upgrade|downgrade|reinstall|not (?:been )?installed"
+    r"|(?:buil[dt]|compiled) with(?:out)?|(?:incorrect|wrong) \S+ version"
     r"|(?:newer|older|latest|minimum|compatible|supported|requires?|required|needs?) (?:\S+ ){0,2}versions?"
     r"|versions? (?:\S+ ){0,3}(?:required|incompatible|not supported|too (?:old|low))|not supported yet)\b"
     r"|\brequires \S+ \d+\.[\d.]+ or (?:higher|later|newer)"
@@ -49,7 +49,11 @@ def about_releases(text: str, package: str = "") -> bool:
     """`package` is the one that speaks. The program must name one."""
     return bool(
         _RELEASES.search(text[:_READ])
-        and (package or "removed in v" in text or packages_named(text[:_READ].lower()))
+        and (
+            package
+            or re.search("removed in v|transformer version", text)
+            or packages_named(text[:_READ].lower())
+        )
     )
 
 

@@ -150,3 +150,20 @@ def test_a_frame_that_a_terminal_wrapped_gives_the_same_line():
 def test_a_range_is_quoted_for_cmd_on_windows():
     error = "ImportError: cannot import name 'load_metric' from 'datasets'"
     assert explain(ON_WINDOWS + error).pip == 'pip install "datasets<3.0.0"'
+
+
+def test_a_traceback_through_the_user_site_is_pointed_out():
+    frames = (
+        "torchaudio/a.py <module> load()",
+        "/home/u/.local/lib/python3.11/site-packages/torch/_ops.py load CDLL(path)",
+    )
+    error = "OSError: libtorch_cuda_cpp.so: cannot open shared object file: No such file or directory"
+    assert "PYTHONNOUSERSITE=1" in explain(raised(error, *frames)).fix
+    assert "PYTHONNOUSERSITE=1" not in explain(raised(error, frames[0])).fix
+
+
+def test_the_fsdp_of_a_librarys_call_is_torchs():
+    error = "TypeError: __init__() got an unexpected keyword argument 'forward_prefetch'"
+    line = explain(raised(error, "transformers/trainer.py _wrap_model self.model = model = FSDP(")).pip
+    assert "'torch>=1.1" in line
+    assert "accelerate" not in line

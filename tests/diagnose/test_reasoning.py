@@ -69,6 +69,17 @@ ValueError: the save and eval strategy must match
 """
 
 CASES = {
+    "option left out": (raised("TypeError: expected str, bytes or os.PathLike object, not NoneType", "/usr/lib/python3.11/posixpath.py join a = os.fspath(a)", top='out = os.path.join(args.output_dir, "logs")'), "config option-not-given", "NoneType"),
+    "another value may be None": (raised("TypeError: expected str, bytes or os.PathLike object, not NoneType", top="out = os.path.join(args.output_dir, name)"), "code program-error", "NoneType"),
+    "says that it is absent": (raised("ValueError: xformers is not available. Make sure it is installed", "/job/a.py f raise ValueError("), "environment missing-package", "xformers"),
+    "something else is absent": (raised("ValueError: split is not available in datasets", "/job/a.py f raise ValueError("), "code program-error", "split"),
+    "a private method is patched": (raised("TypeError: _set_port() takes 3 positional arguments but 4 were given", "torch/distributed/elastic/api.py meet self._set_port("), "environment patched-function", "_set_port"),
+    "a library's extension": (raised("ModuleNotFoundError: No module named 'flash_attn_2_cuda'", "flash_attn/a.py <module> import flash_attn_2_cuda"), "environment extension-missing", "flash_attn_2_cuda"),
+    "a package named after another": (raised("ModuleNotFoundError: No module named 'oyaml'"), "environment missing-module", "oyaml"),
+    "two clones": (raised("ValueError: Some specified arguments are not used by the HfArgumentParser: ['--scale', '2']", "/a/fork/llava/train/mem.py <module> train()", "/a/LLaVA/llava/train/train.py train parse()", top=None), "environment other-clone", "--scale"),
+    "two parts of one clone": (raised("ValueError: Some specified arguments are not used by the HfArgumentParser: ['--scale', '2']", "/a/examples/llava/train/mem.py <module> train()", "/a/src/llava/train/train.py train parse()", top=None), "config bad-arguments", "--scale"),
+    "a name from another clone": (raised("ImportError: cannot import name 'check' from 'mytool.misc' (/old/My-Tool/src/mytool/misc.py)", "/new/My-Tool/scripts/a.py <module> import x", top=None), "environment other-clone", "check"),
+    "Windows names no program": (raised("FileNotFoundError: [WinError 2] The system cannot find the file specified", "/usr/lib/python3.11/subprocess.py _execute_child hp = create()"), "environment unnamed-program", "WinError 2"),
     # Whose frame raised it
     "own frame": (BUG, "code program-error", "KeyError: 'labels'"),
     "own class": (raised("__main__.Mismatch", "/job/a.py f raise Mismatch"), "code program-error", "Mismatch"),
