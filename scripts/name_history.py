@@ -26,7 +26,7 @@ from python_names import Class, Module, loaded, members, prefixes, read_module, 
 from envbuilder.diagnose.history import FOLDER, matching
 from envbuilder.diagnose.modules import distribution
 
-SINCE = defaultdict(lambda: "2019", torch="2018", deepspeed="2022-06")
+SINCE = defaultdict(lambda: "2019", torch="2018", deepspeed="2021-06")
 SINCE["huggingface_hub"] = "2022-09-28"  # its older releases list no names
 SINCE["lightning"] = "2022-10"  # the name was another project's
 # While a library has this function, its decorators accept the old argument wherever the new one is taken.
@@ -76,6 +76,8 @@ EVERY_RELEASE = ("deepspeed", "qwen_vl_utils", "vllm", "xformers")
 _SOURCE = re.compile(
     r"(?!.*/(?:tests?|testing|include|third_party)/|.*/(?:modular|convert|dummy)_)\w+/[\w/]+\.pyi?"
 )
+# As libraries spell them in `is_..._available`. Others, such as transformers, are seldom the ones that are missing.
+_OPTIONAL = ("bnb", "bnb_4bit", "bitsandbytes", "deepspeed", "diffusers")
 _BLOCK = 2 << 20
 session = requests.Session()
 
@@ -153,6 +155,10 @@ def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[
             f":{key}" for argument in module.arguments for key in (argument, argument.partition("(")[0])
         )
         yield from (f">{use}" for use in module.uses)
+        if main(name):
+            yield from (
+                f"?{name}.{one}:{other}" for one, other in module.optional.items() if other in _OPTIONAL
+            )
         # `class A(A)` is a stand-in at an old address, with no members of its own.
         classes |= {one: body for one, body in module.classes.items() if one not in body.bases}
     for name in classes:
@@ -234,6 +240,9 @@ def changing(library: str, first_line: str, present: dict[str, int]) -> dict[str
     for key, bits in present.items():
         owner = key.rpartition("(" if "(" in key else ".")[0]
         apart = bits ^ present.get(owner, bits)
+        if key[0] == "?":
+            kept[key] = bits
+            continue
         if key[0] == ":":
             wanted = bool(apart & recent and bits & recent)
         else:

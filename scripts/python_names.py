@@ -20,6 +20,8 @@ _FIELD = re.compile(r"(?m)^    (\w+)(?:: | = )")
 _ATTRIBUTE = re.compile(r"self\.(\w+)(?:: [^=\n]+)? = ")
 _UNGUARDED = re.compile(r"(?m)^(?:from (\.*)([\w.]*) import (\([^)]*|[^#\n]*)|import ([\w.]+))")
 _LAZY = re.compile(r"(?m)^ *sys\.modules\[__name__\] = _LazyModule\(")
+_SERVED = re.compile(r'"(\w+)": ')
+_GUARD = re.compile(r"is_(\w+)_available\(\)")
 _RENAMED = re.compile(r"(?s)@deprecate_kwarg\(\s*(?:old_name=)?\"(\w+)\"(?=.*?def (\w+))")
 
 
@@ -34,6 +36,7 @@ class Class:
 class Module:
     names: set[str] = field(default_factory=set)  # defined here
     imported: set[str] = field(default_factory=set)  # from the same library
+    optional: dict[str, str] = field(default_factory=dict)  # names that are there only with another package
     stars: list[str] = field(default_factory=list)
     exported: list[str] | None = None
     uses: set[str] = field(default_factory=set)  # dotted names of other libraries
@@ -91,6 +94,13 @@ def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
             if "__all__" in names and isinstance(node.value, ast.List | ast.Tuple):
                 module.exported = [str(v.value) for v in node.value.elts if isinstance(v, ast.Constant)]
         else:
+            if (
+                isinstance(node, ast.If)
+                and not node.orelse
+                and (needs := _GUARD.fullmatch(ast.unparse(node.test)))
+            ):
+                _take(node.body, guarded := Module(), package)
+                module.optional |= dict.fromkeys(guarded.names | guarded.imported, needs[1])
             for part in ("body", "orelse", "handlers"):
                 _take(getattr(node, part, []), module, package)
 
@@ -105,6 +115,8 @@ def read_module(source: str, package: str, others: Collection[str], *, signature
             decorators += piece + "\n"
         elif found := _DEFINITION.match(piece):
             module.names.add(found[2])
+            if found[2] == "__getattr__":  # it goes on serving the deprecated names that its tables list
+                module.names.update(_SERVED.findall(piece))
             if signatures and found[1] == "def":
                 module.arguments.update(
                     key for key in _arguments(_FUNCTION, decorators + piece) if "(" in key

@@ -4,7 +4,7 @@ import re
 
 from packaging.version import Version
 
-from envbuilder.diagnose import frames, history, lookup, modules, subclasses, versions
+from envbuilder.diagnose import frames, history, lookup, modules, needs, subclasses, versions
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.history import Clash, Span
 
@@ -105,6 +105,17 @@ def _never_imported(entry: LogEntry) -> Clash | None:
     return Clash("undefined-name", cause, f"Install or raise {module}.", (str(modules.distribution(module)),))
 
 
+def _optional(span: Span) -> Clash | None:
+    """A library defines the name only if it finds another package, in most of the releases that have it."""
+    for guard in history.matching(span.library, rf"\?{re.escape(span.key)}:\w+"):
+        if 2 * len(guard.indices) > len(span.indices) and not span.gone:
+            other = re.sub("^bnb.*", "bitsandbytes", guard.key.rpartition(":")[2])
+            cause = f"{span.library} has {span.key} only where {other} is installed."
+            advice = f"Install {other}. If it is there, {span.library} is older than {span.first}."
+            return Clash("version-requirement", cause, advice, (other,))
+    return None
+
+
 def _is_the_program(entry: LogEntry, library: str) -> bool:
     """Many trainers are both on PyPI and run from a clone. No pin changes the clone."""
     files = re.findall(r"\((/[^()]{1,500}\.py)\)", entry.text)
@@ -116,6 +127,13 @@ def _is_the_program(entry: LogEntry, library: str) -> bool:
 
 def _users(span: Span) -> list[str]:
     return [one for one in history.libraries() if history.find(one, f">{span.key}")]
+
+
+def _sooner(library: str, other: str, span: Span) -> bool:
+    """Whether a library began to use a name before the other did."""
+    uses = {one: history.find(one, f">{span.key}") for one in (library, other)}
+    began = {one: history.month(one, use.runs[0][0]) for one, use in uses.items() if use}
+    return library in began and min(began, key=began.__getitem__) == library
 
 
 def _user_of(span: Span) -> str | None:
@@ -168,10 +186,10 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
         other = other or modules.distribution(asker)  # a newer release may still name it, as a fallback
     verb, opposite = ("Lower", "raise") if span.gone else ("Raise", "lower")
     in_place = True
-    # Projects pin transformers and leave peft to float, and peft sets no floor on what it needs.
-    if other and (
-        library in history.FOLLOW_TORCH or ((asker, library) == ("peft", "transformers") and not span.gone)
-    ):
+    # Projects pin transformers and accelerate and leave peft to float, and peft sets no floor on what it needs.
+    floating = asker == "peft" and library in ("transformers", "accelerate") and not span.gone
+    other = needs.older_than(use, span) if use and floating else other
+    if other and (library in history.FOLLOW_TORCH or floating):
         advice, pin = f"{opposite.title()} {asker}, or {verb.lower()} {library} ({span.having()}).", other
     else:
         second = "update the program" if asker == "the program" else f"{opposite} {asker}"
@@ -201,6 +219,15 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
     )
 
 
+def _another_copy(entry: LogEntry, span: Span, listed: str) -> Clash | None:
+    """The log lists a release that has the name, so the one that was imported is not that."""
+    if entry.error != "ImportError" or not (file := re.search(r"\((/[^()]{1,300}-packages)/", entry.text)):
+        return None
+    cause = f"The log lists {span.package} {listed}, which has {span.key}. Python imported another copy, from {file[1]}."
+    advice = f"Restart Python, and start it from the environment that you listed. Or install {span.package}=={listed} there."
+    return Clash("package-clash", cause, advice, (), in_place=False)
+
+
 def explain(entry: LogEntry, log: str) -> Clash | None:
     """None where the name never came or went, or where the log shows a release that has it."""
     if other := subclasses.explain(entry) or _never_imported(entry) or _taken_name(entry):
@@ -211,13 +238,15 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
     if re.search(r"from '\w+' \(unknown location", entry.text):
         return None  # a folder with no code in it was imported
     span = lookup.wanted(entry)
+    if span and (optional := _optional(span)):
+        return optional
     if not span or span.everywhere:
         return _now_required(entry) or _fewer_arguments(entry) or _more_arguments(entry)
     if _is_the_program(entry, span.library):
         return None
-    if span.includes(versions.installed(log, span.library)) or span.outlasts(
-        versions.shown(log).get("python")
-    ):
+    if span.includes(listed := versions.installed(log, span.library)):
+        return _another_copy(entry, span, str(listed))
+    if span.outlasts(versions.shown(log).get("python")):
         return None
     last = next(reversed(frames.callers(entry)), None)
     if lookup.dotted(entry) and last and last.package == span.library and last.function == "<module>":
@@ -245,7 +274,10 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         not history.find(lazy, f">{span.key}") if lazy else not entry.frames
     ):
         lazy = _user_of(span) or (lazy and "a package")
-    if lazy == span.library == "transformers" and history.find("peft", f">{span.key}"):
+    trainers = span.library == "transformers" or (
+        span.library == "accelerate" and "transformers.trainer" in entry.text
+    )
+    if lazy == "transformers" and trainers and _sooner("peft", lazy, span):
         lazy = "peft"  # which its Trainer imports
     asker = lazy if lazy and lazy != span.library else lookup.side(_asker(entry, span.library))
     return _clash(span, asker, versions.shown(log).get(span.library))

@@ -15,6 +15,7 @@ from envbuilder.diagnose import (
     installed,
     modules,
     needs,
+    refusals,
     stated,
     subjects,
     versions,
@@ -27,6 +28,7 @@ from envbuilder.diagnose.signatures import CASE, Signature
 _ABSENT = ("missing-package", "no-metadata")
 # Only some release or package will do, and `make` must be told which.
 _NEED_A_PIN = ("removed-api", "outdated-override", "unsupported-release", "unsolvable-requirements", *_ABSENT)
+_OF_A_BUILDS_TOOLS = (*_ABSENT, "setuptools-missing")
 _OLD_PYTHONS = ("3.6", "3.7", "3.8")  # on any other, no release is so old that it lacks a basic name
 # Their setup.py downloads a wheel if it finds one, which may be the one that has just failed.
 _PREBUILT = {
@@ -113,7 +115,7 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
         return stated.merged([Requirement(f"{fault.values['caller']}<{removed}")]), True
     if known := fault.pins or _own_pins(fault):
         return stated.merged(map(Requirement, known)), bool(fault.pins) or not fault.signature.change
-    if nearest := stated.nearest_offered(fault.entry.text):
+    if nearest := refusals.nearest_offered(fault.entry.text):
         return stated.merged([nearest]), True
     absent = fault.signature.kind in _ABSENT
     missing = modules.distribution(fault.values["module"].replace("-", "_")) if absent else None
@@ -196,12 +198,12 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     pins, lasting = _pins(fault, demanded)
     fitted = _fitted(fault, pins, demanded, log, shown.get("python", "")) if suggest else None
     pins = fitted.pins if fitted else {name: history.capped(one) for name, one in pins.items()}
-    requested = [stated.collected(log, name) for name in pins if signature.kind in _ABSENT]
+    requested = [refusals.collected(log, name) for name in pins if signature.kind in _ABSENT]
     demanded = stated.merged([*demanded.values(), *requested])
     limits = stated.merged([*demanded.values(), *pins.values()])
     if clashing := [name for name in stated.contradictory(limits) if name in pins]:
-        return Cure(instead=stated.conflict(log, limits[clashing[0]]))
-    if signature.kind == "unsolvable-requirements" and (unoffered := stated.unoffered(log)):
+        return Cure(instead=refusals.conflict(log, limits[clashing[0]]))
+    if signature.kind == "unsolvable-requirements" and (unoffered := refusals.unoffered(log)):
         return Cure(instead=unoffered)
     named = [
         *signature.add,
@@ -232,14 +234,25 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         notes.append(f"Add {' and '.join(repr(stated.spelled(one)) for one in unseen)}, if installed.")
     if line.command and (home := versions.environment(log)) and signature.kind in (*_ABSENT, "removed-api"):
         notes.append(f"Use the pip of {home}.")
-    if line.command and re.search(r"<ipython-input|ipykernel|Cell In ?\[|-{2,4}> *\d+ ", log):
+    if (
+        line.command
+        and "pip-build-env" in log
+        and "--no-build-isolation" not in line.command
+        and signature.kind in _OF_A_BUILDS_TOOLS
+    ):
+        notes.append("Then repeat the install with --no-build-isolation, or pip builds with its own copies.")
+    if (
+        line.command
+        and signature.kind != "mixed-releases"
+        and re.search(r"<ipython-input|ipykernel|Cell In ?\[|-{2,4}> *\d+ ", log)
+    ):
         notes.append("Restart the notebook's kernel afterwards.")
     note = " ".join(filter(None, notes))
     if not signature.remake or not (pins or _make_can_help(fault)) or stated.contradictory(limits):
         return Cure(line.command, note=note)
     extras = {*named, *frames.packages_used(entries), *modules.being_built(log), *(pins if lasting else ())}
     extras |= {name for name in demanded if modules.in_group(name, "stack")}
-    extras |= set(modules.packages_named(" ".join(stated.askers(log)))) if signature.obey else set()
+    extras |= set(modules.packages_named(" ".join(refusals.askers(log)))) if signature.obey else set()
     change = [*signature.change, *(["python"] if line.newer_python else [])]
     shown = {**shown, "python": line.older_python} if line.older_python else shown
     make = advice.make_command(shown, change, extras, limits if lasting else demanded)

@@ -19,7 +19,7 @@ _EXIT = re.compile(
     re.IGNORECASE,
 )
 _ERROR_LINE = re.compile(
-    r"(?i:\b(?:error|fatal) ?:)|\b(?:ERROR|FATAL|CRITICAL)\b|\bwhat\(\):|^Error "
+    r"(?i:\b(?:error|fatal) ?:)|\b(?:ERROR|FATAL|CRITICAL)\b|\bwhat\(\):|terminating (?:due to|with) uncaught|^Error "
     r"|: No module named |: command not found"
 )
 _NO_NEWS = re.compile(r"collect2: error|ld returned \d|dependency resolver does not|^\W*ERROR\W*$")

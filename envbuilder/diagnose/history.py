@@ -9,6 +9,7 @@ that have it, as FIRST-END indices. Away from a library's top, a key that lasts 
     :*.forward(cache_position    the same, in any class
     >torch._six                  a name of another library that this one uses
     !huggingface_hub.HfFolder    one without which it cannot be imported
+    ?trl.DDPOTrainer:diffusers   a name that is there only where that package is installed
     @peft.peft_model:37          a line that imports from another library
 """
 

@@ -40,6 +40,8 @@ def _meant(entry: LogEntry, module: str) -> str | None:
     if not (found := _WANTED.search(entry.text)):
         return None
     name, hint, library = found[1], found[2] or "", module.partition(".")[0]
+    if name.startswith("_"):
+        return None  # a private name is copied, and not typed from memory
     alike = SequenceMatcher(None, name.lower(), hint.lower()).ratio() > 0.8
     if alike and re.findall(r"\d+", name) == re.findall(r"\d+", hint):
         return hint

@@ -207,6 +207,7 @@ def _judge_frameless(entry: LogEntry, values: dict[str, str]) -> str:
         error in (*_BAD_DATA, *_SLIPS)
         or (about == "data" and not signature_changed)
         or _PLAIN_VALUE.search(entry.text)
+        or re.search("invalid literal for|could not convert string", entry.text)
     ):
         return "likely-the-data"
     miscalled = re.search(
@@ -303,6 +304,8 @@ def _judge_library(entry: LogEntry, frame: Frame) -> str:
         return "rejected-input"
     if (last.raises or not last.source) and (kind := _judge_refusal(entry, frame, place)):
         return kind
+    if error in _REFUSALS and subjects.surely_settings(entry.text):
+        return "rejected-settings"  # the last line of an `assert` of several does not show that it is one
     if last.generated or any(one.package == "envbuilder" for one in entry.frames):
         return "library-error"  # the library wrote that code itself, and a check's own data is sound
     below = frames.library_frames(entry)

@@ -15,7 +15,8 @@ _BUILDING = re.compile(
 )
 _BUILD_FAILED = re.compile(
     r"Failed building wheel for |Could not build wheels for |Failed to build |metadata-generation-failed"
-    r"|[/\\]pip-(?:req-build|install)-|Getting requirements to build wheel did not|setup\.py install for .{1,80}error"
+    r"|[/\\]pip-(?:req-build|install)-|\[end of output\]"
+    r"|Getting requirements to build wheel did not|setup\.py install for .{1,80}error"
 )
 
 

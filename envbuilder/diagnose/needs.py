@@ -27,6 +27,7 @@ _READY_FOR_NUMPY_2 = 12 * 2024 + 4  # the month in which each of those first bui
 _NEED_A_WHEEL = (*_COMPILED_FOR_NUMPY, "numpy", "tokenizers", "transformers")  # the last through tokenizers
 _ONE_WHEEL_FOR_ALL = 12 * 2024 + 12  # from then, transformers takes a tokenizers of the stable ABI
 _OF_THE_SAME_MONTH = {"torchtune": "torchao"}  # it follows that closely, and does not require it
+_PINNED_TOGETHER = ("transformers", "accelerate")
 _BUILT_ON = {"transformers": ("peft", "trl"), "accelerate": ("peft",)}
 
 
@@ -50,6 +51,16 @@ def of_the_asker(entry: LogEntry, span: Span) -> list[Span]:
     module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     line = history.find(asker, f"@{module}:{frame.line}")
     return _needed(asker, (line and line.indices & use.indices) or use.indices, span.library)
+
+
+def older_than(use: Span, span: Span) -> str | None:
+    """A requirement for the asker's releases that need nothing as new as a name that the environment lacks."""
+    came = history.month(span.library, span.runs[0][0])
+    firsts = [use]
+    for need in history.matching(use.library, rf"!(?:{'|'.join(_PINNED_TOGETHER)})\.\S+"):
+        name = history.find(library := need.key[1:].partition(".")[0], need.key[1:])
+        firsts += [need] if name and history.month(library, name.runs[0][0]) >= came else []
+    return min(firsts, key=lambda one: one.runs[0][0]).before()
 
 
 def _newest(pin: Requirement) -> tuple[str, int] | None:

@@ -96,3 +96,15 @@ def test_jaxlib_moves_with_jax():
     )
     assert wanted["jax"] == wanted["jaxlib"]
     assert list(wanted["jax"].filter(["0.4.23", "0.4.25"])) == ["0.4.23"]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        raised("ImportError: {}", "peft/utils/loftq_utils.py <module> import x"),
+        "RuntimeError: Failed to import transformers.trainer because of the following error (look up to see its traceback):\n{}",
+    ],
+)
+def test_the_peft_for_an_old_accelerate_suits_the_transformers_of_that_time_too(log):
+    error = "cannot import name 'clear_device_cache' from 'accelerate.utils.memory'"
+    assert explain(log.format(error)).pip == "pip install 'peft<0.14.0'"

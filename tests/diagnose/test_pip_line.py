@@ -167,3 +167,16 @@ def test_the_fsdp_of_a_librarys_call_is_torchs():
     line = explain(raised(error, "transformers/trainer.py _wrap_model self.model = model = FSDP(")).pip
     assert "'torch>=1.1" in line
     assert "accelerate" not in line
+
+
+def test_a_tool_that_an_isolated_build_lacks_needs_the_isolation_off():
+    frame = (
+        "/tmp/pip-build-env-1/overlay/lib/python3.11/site-packages/setuptools/build_meta.py run exec(code)"
+    )
+    fix = explain(raised("ModuleNotFoundError: No module named 'pkg_resources'", frame, top=None)).fix
+    assert "--no-build-isolation" in fix
+
+
+def test_a_name_that_waits_for_another_package_lowers_nothing():
+    log = raised("ImportError: cannot import name 'DummyOptim' from 'accelerate.utils'")
+    assert explain(log).pip == "pip install --upgrade deepspeed"

@@ -1,0 +1,141 @@
+"""Why pip or uv would not install, and the way out."""
+
+import re
+from itertools import combinations
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from envbuilder.diagnose.signatures import folded, places
+from envbuilder.diagnose.stated import (
+    LIMITED,
+    MARKER,
+    MOST,
+    NAME,
+    RANGE,
+    VERSION,
+    contradictory,
+    merged,
+    requirement,
+)
+
+_NOT_OFFERED = re.compile(
+    rf"satisfies the requirement (?P<name>{NAME})==(?P<version>\d{{1,4}}(?:\.\d{{1,4}}){{0,3}}).{{0,200}}? "
+    r"\(from versions:(?P<offered>[^)]*)"
+)
+_TORCH_INDEX = "https://download.pytorch.org/whl/"
+_WANTED = rf"satisfies the requirement (?P<name>{NAME})"
+# Refusals that no other pin mends, each with its way out.
+_NO_PIN = {
+    rf"there is no version of (?P<name>{NAME})": (
+        "uv looks for {name} only on the first index that has it. If you gave PyTorch's or another index, add"
+        " `--index-strategy unsafe-best-match`, or keep that index for its own packages. Otherwise correct the version."
+    ),
+    rf"{_WANTED}==[\d.]+\+(?P<build>cu\d+|cpu|rocm[\d.]*\d)\b(?![^\n]{{0,2000}}\+(?P=build))": (
+        f"That build of {{name}} is only on PyTorch's index: add `--extra-index-url {_TORCH_INDEX}{{build}}`."
+    ),
+    r"satisfies the requirement (?P<name>triton)\b[^\n]{0,200}\(from versions: none": (
+        "triton has wheels only for Linux. On Windows use WSL or triton-windows, and on a Mac leave it out."
+        " On Linux, use an older Python."
+    ),
+    r"satisfies the requirement (?P<name>nvidia-[\w-]{1,40}-cu\d+)==[^\s(]+ \(from versions": (
+        "Delete {name} and the other nvidia-* lines from the requirements: torch brings those that it needs."
+    ),
+    rf"Requires-Python (?P<range>{RANGE})\s+ERROR: Could not find a version that {_WANTED}[^\n]{{0,200}}versions: none": (
+        "{name} needs a Python of {range}: make the environment with one."
+    ),
+    r"-cp3(?P<minor>\d\d?)-cp3\w{1,4}-(?P<platform>[\w.]{1,80})\.whl is not a supported wheel": (
+        "That wheel is for Python 3.{minor} on {platform}. Use that Python, or the wheel with your Python's `cp` tag"
+        " and your platform."
+    ),
+}
+
+
+def collected(log: str, name: str) -> Requirement | None:
+    """The range in which an install that has failed was asked for a package."""
+    near = (log[place : place + 200] for place in places(folded(log), f"collecting {name}".encode()))
+    found = (re.match(rf"Collecting {LIMITED}", text) for text in near)
+    return merged(requirement(one["name"], one["range"]) for one in found if one).get(name)
+
+
+def nearest_offered(message: str) -> Requirement | None:
+    """Where pip has no such release, and lists those that it has: the next one of them."""
+    found = _NOT_OFFERED.search(message[:20_000])
+    if not found:
+        return None
+    listed = re.findall(r"(?<= )\d+(?:\.\d+)*(?=[,+]|$)", found["offered"])
+    wanted = Version(found["version"])
+    later = [version for version in listed if Version(version) >= wanted]
+    return requirement(found["name"], f"=={later[0]}") if later else None
+
+
+def _holds_torch_back(log: str) -> str | None:
+    """One old package, and not the torch that was asked for, is what must give way."""
+    if not (asked := re.search(rf"The user requested torch==({VERSION})", log)):
+        return None
+    minor = ".".join(asked[1].split(".")[:2])
+    for name, version, within in re.findall(rf"\s({NAME}) (\d\S{{0,30}}) depends on torch({RANGE})", log)[
+        :MOST
+    ]:
+        if contradictory(merged([requirement("torch", within), requirement("torch", f">={minor}")])):
+            return (
+                f"{name} {version} needs torch{within.replace(' and ', ',')}, and you ask for {asked[1]}."
+                f" Unpin {name}, so that it can follow that torch, or drop it."
+            )
+    return None
+
+
+def unoffered(log: str) -> str | None:
+    """The way out where the trouble is no pin of the user's."""
+    for expression, way_out in _NO_PIN.items():
+        if found := re.search(expression, log):
+            return way_out.format_map(found.groupdict())
+    if held_back := _holds_torch_back(log):
+        return held_back
+    if found := re.search(
+        rf"the requirement ({NAME})[^\n(]{{0,200}}\(from ({NAME})[^\n()]{{0,200}}\) \(from versions: \d",
+        log,
+    ):
+        return (
+            f"{found[2]} pins a {found[1]} that has no wheel for this Python and platform."
+            f" Use another release of {found[2]}, or another Python."
+        )
+    bare = re.search(rf"the requirement ({NAME}).{{0,200}}\(from versions: none\)", log)
+    # pip has tried release after release of one package, and each wanted only some release of one other.
+    tried = re.findall(rf"depends on ({NAME})(?:>=\S+)?(?:\s|$)", log)
+    alone = len(set(tried)) == 1 and len(tried) == log.count("depends on") > 2 and len(set(askers(log))) == 1
+    if name := (bare and bare[1]) or (alone and tried[0]):
+        return (
+            f"The index has no {name} for this Python and platform. Use a Python for which it has wheels, most often an"
+            " older one, on 64-bit Linux. If you gave an index, check its URL: PyTorch's are like"
+            f" {_TORCH_INDEX}cu126."
+        )
+    return None
+
+
+def askers(log: str) -> list[str]:
+    """The packages that make the demands in a report of a conflict."""
+    lower = folded(log)
+    near = (
+        log[max(place - 100, 0) : place]
+        for word in (b" requires ", b" depends on ")
+        for place in places(lower, word)
+    )
+    return [found[1] for text in near if (found := re.search(rf"({NAME})(?: |==){VERSION}$", text))]
+
+
+def conflict(log: str, limits: Requirement) -> str:
+    """The way out of limits that leave no version, with the two packages that disagree if the log names them."""
+    demand = re.compile(
+        rf"({NAME})(?: |[>=]=)(\d\S{{0,30}}) (?:requires|depends on) {re.escape(limits.name)}{MARKER}({RANGE})"
+    )
+    near = (log[max(place - 100, 0) : place + 150] for place in places(folded(log), limits.name.encode()))
+    sides = list(dict.fromkeys(side for text in near for side in demand.findall(text)))[:MOST]
+    for first, second in combinations(sides, 2):
+        both = merged(requirement(limits.name, side[2]) for side in (first, second))
+        if contradictory(both):
+            needs = " and ".join(
+                f"{name} {version} needs {limits.name}{within}" for name, version, within in (first, second)
+            )
+            return f"{needs}. Unpin or drop one of the two, so that it can follow the other's {limits.name}."
+    return f"No {limits.name} meets all of {limits.specifier}: move a package that asks for it."
