@@ -223,8 +223,10 @@ def _another_copy(entry: LogEntry, span: Span, listed: str) -> Clash | None:
     """The log lists a release that has the name, so the one that was imported is not that."""
     if entry.error != "ImportError" or not (file := re.search(r"\((/[^()]{1,300}-packages)/", entry.text)):
         return None
-    cause = f"The log lists {span.package} {listed}, which has {span.key}. Python imported another copy, from {file[1]}."
-    advice = f"Restart Python, and start it from the environment that you listed. Or install {span.package}=={listed} there."
+    cause = (
+        f"The log lists {span.package} {listed}, which has {span.key}. Python took another, from {file[1]}."
+    )
+    advice = f"Restart Python, in the environment that you listed. Or install {span.package}=={listed} there."
     return Clash("package-clash", cause, advice, (), in_place=False)
 
 

@@ -41,7 +41,7 @@ _NO_PIN = {
     r"satisfies the requirement (?P<name>nvidia-[\w-]{1,40}-cu\d+)==[^\s(]+ \(from versions": (
         "Delete {name} and the other nvidia-* lines from the requirements: torch brings those that it needs."
     ),
-    rf"Requires-Python (?P<range>{RANGE})\s+ERROR: Could not find a version that {_WANTED}[^\n]{{0,200}}versions: none": (
+    rf"Requires-Python (?P<range>{RANGE})\s+ERROR: [\w ]{{1,40}} {_WANTED}[^\n]{{0,200}}versions: none": (
         "{name} needs a Python of {range}: make the environment with one."
     ),
     r"-cp3(?P<minor>\d\d?)-cp3\w{1,4}-(?P<platform>[\w.]{1,80})\.whl is not a supported wheel": (
