@@ -1,8 +1,11 @@
-"""Try `diagnose`'s pip lines on real clashes: python benchmarks/cures.py FOLDER [--failures 30] [--seed 0]
+"""Try `diagnose`'s pip lines on real clashes.
+
+    python benchmarks/cures.py FOLDER [--failures 30] [--seed 0] [--elsewhere]
 
 An environment of one month trains cures_program.py. One library then moves to its release of another month, as
 `pip install NAME==VERSION` would move it. Where the program now fails, the printed line is run with pip, and the
-program again, up to three times. FOLDER takes torch, the environments and every log.
+program again, up to three times. FOLDER takes torch, the environments and every log. With --elsewhere, the log
+is read as on another machine, which does not have the environment.
 """
 
 import argparse
@@ -35,7 +38,8 @@ def uv(*words: str | Path) -> str:
 class Bench:
     """One environment, which takes its torch from another so that it changes in seconds."""
 
-    def __init__(self, folder: Path, seed: int) -> None:
+    def __init__(self, folder: Path, seed: int, elsewhere: bool) -> None:
+        self.root = "/elsewhere/" if elsewhere else "/"
         base, self.home = folder / "torch", folder / f"seed-{seed}"
         self.python, self.left_out = self.home / "env/bin/python", self.home / "left-out.txt"
         uv("venv", "--allow-existing", "-p", sys.executable, base)
@@ -69,7 +73,7 @@ class Bench:
         done = subprocess.run(
             [self.python, PROGRAM, month], cwd=work, env=settings, capture_output=True, text=True, check=False
         )
-        return done.stderr if done.returncode else None
+        return done.stderr.replace('File "/', f'File "{self.root}') if done.returncode else None
 
     def cure(self, month: str, log: str, name: str) -> tuple[list[str], list[str]]:
         """The lines that were run, and the error after each. The last error is empty if the program trains."""
@@ -92,8 +96,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--failures", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--elsewhere", action="store_true")
     arguments = parser.parse_args()
-    bench, tally = Bench(arguments.folder.absolute(), arguments.seed), Counter[str]()
+    bench, tally = Bench(arguments.folder.absolute(), arguments.seed, arguments.elsewhere), Counter[str]()
     trials = list(itertools.product(itertools.permutations(MONTHS, 2), LIBRARIES))
     random.Random(arguments.seed).shuffle(trials)
     sound = set()

@@ -199,6 +199,9 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     fitted = _fitted(fault, pins, demanded, log, shown.get("python", "")) if suggest else None
     pins = fitted.pins if fitted else {name: history.capped(one) for name, one in pins.items()}
     requested = [refusals.collected(log, name) for name in pins if signature.kind in _ABSENT]
+    if suggest and signature.kind in _ABSENT:
+        wishes = installed.of_the_project(fault.entry, shown.get("python", ""))
+        requested += [wish.requirement for wish in wishes if wish.requirement.name in pins]
     demanded = stated.merged([*demanded.values(), *requested])
     limits = stated.merged([*demanded.values(), *pins.values()])
     if clashing := [name for name in stated.contradictory(limits) if name in pins]:

@@ -3,7 +3,9 @@
 Only files are read. Nothing of the environment's is imported or run.
 """
 
+import ast
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,6 +50,21 @@ def _is_here(frame: Frame) -> bool:
     return False
 
 
+def imported(frame: Frame) -> list[str]:
+    """The dotted names that a frame's file takes from others under no `if` or `try`, if the file is here."""
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        if frame.source and frame.path[:1] == "/" and _is_here(frame):
+            nodes = ast.parse(read_text(Path(frame.path))).body
+            froms = [node for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+            return [
+                name
+                for one in froms
+                for alias in one.names
+                for name in (f"{one.module}", f"{one.module}.{alias.name}")
+            ]
+    return []
+
+
 def _sites(entry: LogEntry) -> list[str]:
     """The folders of packages that the run used, unless it ran elsewhere or they have changed since."""
     quoted = [f for f in entry.frames[-_MOST_FRAMES:] if f.source and re.fullmatch(r"/.*\.py", f.path)]
@@ -70,7 +87,7 @@ def _wishes(by: str, lines: Iterable[str], python: str) -> Iterator[Wish]:
                 yield Wish(by, wanted)
 
 
-def _of_the_project(entry: LogEntry, python: str) -> list[Wish]:
+def of_the_project(entry: LogEntry, python: str) -> list[Wish]:
     """From the requirements.txt nearest to the program. A project that is a package says it in its metadata."""
     from envbuilder.project import requirements_txt
     from envbuilder.project.model import Project
@@ -98,6 +115,6 @@ def read(entry: LogEntry, log: str, python: str, libraries: Iterable[str]) -> In
                 found[name] = Version(Version(str(metadata["version"])).base_version)
                 wishes += _wishes(name, one.requires or (), python)
     if found:
-        return Installed(found, [*wishes, *_of_the_project(entry, python)], read_here=True)
+        return Installed(found, [*wishes, *of_the_project(entry, python)], read_here=True)
     listed = ((distribution(library), versions.installed(log, library)) for library in libraries)
     return Installed({name: Version(version) for name, version in listed if name and version})

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from envbuilder.diagnose import frames, history, needs
+from envbuilder.diagnose import frames, history, installed, needs
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.history import Span
 
@@ -93,6 +93,8 @@ def _hardest(span: Span, entry: LogEntry) -> Span:
     names = re.findall(r"\w+", source.partition(f"from {module} import ")[2])
     others = [one for name in names if (one := history.find(span.library, f"{module}.{name}"))]
     others += needs.of_the_asker(entry, span)
+    below = [name for frame in frames.callers(entry)[-1:] for name in installed.imported(frame)]
+    others += filter(None, (history.find(span.library, name) for name in dict.fromkeys(below)))
     if span.gone:
         sooner = (one for one in others if one.gone and span.runs[0][0] < one.runs[-1][1])
         return min([span, *sooner], key=lambda one: one.runs[-1][1])

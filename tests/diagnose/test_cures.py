@@ -198,7 +198,7 @@ def test_a_name_that_moved_is_found_and_torch_is_not_lowered():
         (raised("ValueError: mutable default <class 'a.Config'> for field b is not allowed"), "Use Python 3.10."),
         ("ImportError: /e/site-packages/transformer_engine_extensions.cpython-310.so: undefined symbol: _ZN3c104cuda", "pip uninstall transformer-engine"),
         (raised("ModuleNotFoundError: No module named 'fused_layer_norm_cuda'"), "APEX_CUDA_EXT=1"),
-        (raised("ModuleNotFoundError: No module named 'tuner'", "/job/Tuner-main/examples/a.py <module> import tuner", top=None), "Put /job/Tuner-main on PYTHONPATH"),
+        (raised("ModuleNotFoundError: No module named 'tuner'", "/job/Tuner-main/examples/a.py <module> import tuner", top=None), "put /job/Tuner-main on PYTHONPATH"),
     ],
 )  # fmt: skip
 def test_where_no_pin_would_help_the_advice_says_what_would(log, advice):
@@ -325,7 +325,7 @@ def test_a_library_that_cannot_import_its_own_name_is_installed_again():
 def test_the_folder_for_the_path_is_the_one_above_the_package():
     error = "ModuleNotFoundError: No module named 'open_x'"
     log = imported_by("/job/open-x-vision/src/open_x/train.py", "import open_x", error)
-    assert "Put /job/open-x-vision/src on PYTHONPATH" in explain(log).fix
+    assert "put /job/open-x-vision/src on PYTHONPATH" in explain(log).fix
 
 
 def test_a_conflict_that_pkg_resources_reports_is_obeyed():

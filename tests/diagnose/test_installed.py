@@ -147,3 +147,25 @@ def test_no_environment_makes_it_keep_a_version_that_the_log_rejects(machine, se
     machine.install({**versions, "tool": "1.0"}, tool=[f"{name}=={versions[name]}"])
     log = machine.raised(REQUIRED.format(name, within, versions[name]), "tool/a.py check require()")
     assert exact(explain(log))[name] in Requirement(f"a{within}").specifier
+
+
+def test_a_missing_package_comes_in_the_release_that_the_project_pins(machine):
+    (machine.project / "requirements.txt").write_text("PyTorch_Lightning==1.6.5\ntimm\n")
+    log = machine.raised("ModuleNotFoundError: No module named 'pytorch_lightning'")
+    assert pins(explain(log).pip, None)["pytorch-lightning"] == "==1.6.5"
+
+
+@pytest.mark.parametrize(
+    ("later", "ceiling"),
+    [
+        ("from huggingface_hub import (\n    cached_download,\n)", "<0.26.0"),
+        ("try:\n    from huggingface_hub import cached_download\nexcept ImportError:\n    pass", "<1.0.0"),
+        ("print 'not Python 3'", "<1.0.0"),
+    ],
+)
+def test_the_pin_has_what_the_file_imports_further_down(machine, later, ceiling):
+    first, script = "from huggingface_hub import HfFolder", machine.project / "a.py"
+    script.write_text(f"{first}\n{later}\n")
+    log = f'  File "{script}", line 1, in <module>\n    {first}\n'
+    log += "ImportError: cannot import name 'HfFolder' from 'huggingface_hub'"
+    assert pins(explain(log).pip, None)["huggingface-hub"] == ceiling
