@@ -5,26 +5,21 @@ that differ from the release before are read. envbuilder/diagnose/history.py des
 named after INDEX_URL are read alone.
 """
 
-import io
 import lzma
 import re
 import sys
-import tarfile
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
-from urllib.parse import urljoin
 
-import requests
 from packaging.version import Version
 from python_names import Class, Module, loaded, members, prefixes, read_module, visible
+from released_files import releases, sources
 
 from envbuilder.diagnose.history import FOLDER, matching
-from envbuilder.diagnose.modules import distribution
 
 SINCE = defaultdict(lambda: "2019", torch="2018", deepspeed="2021-06")
 SINCE["huggingface_hub"] = "2022-09-28"  # its older releases list no names
@@ -42,7 +37,8 @@ LIBRARIES = {
     "peft": "tuners/lora",
     "torch": "utils/data|nn/modules|nn/parallel|distributed/fsdp|cuda/amp",
     "torchvision": "",
-    "transformers": "models/(auto|llama|mistral|qwen2|qwen2_vl|qwen2_5_vl|qwen3|gemma|gemma2|clip|bert|t5|whisper)",
+    "transformers": "models/(auto|llama|mistral|qwen2|qwen2_vl|qwen2_5_vl|qwen3|gemma|gemma2|clip|bert|t5|whisper"
+    "|mixtral|qwen3_vl|gemma3|llava|phi3|gpt2|opt|siglip)",
     "triton": "",
     "trl": "",
     "vllm": "",
@@ -60,11 +56,13 @@ NEIGHBOURS = """
     starlette torch_geometric ultralytics
     basicsr colossalai mmpose nemo pytorchvideo rsl_rl stable_baselines3 xtuner
     flax gsplat litgpt mlx_lm nerfstudio optax
+    albucore dill fla funasr llamafactory lycoris mergekit modelscope ray
+    torchcodec typeguard tyro xgrammar
 """.split()  # noqa: SIM905
 # Their public classes are defined in private modules.
 PRIVATE_LAYOUT = ("httpx", "huggingface_hub", "openai", "skimage", "sklearn")
-# A traceback's line numbers tell their release.
-DATED = ("accelerate", "datasets", "diffusers", "peft", "sentence_transformers", "transformers", "trl")
+# Programs pass another class in place of these, so all that they have is kept, and not only what changed.
+KEPT_WHOLE = (":SFTConfig", ":DPOConfig")
 # These import their parts on first use. Nearly every program that trains uses the following.
 MAIN_PARTS = {
     "diffusers": ("modeling_utils", "models.modeling_utils", "pipeline_utils", "pipelines.pipeline_utils"),
@@ -72,74 +70,20 @@ MAIN_PARTS = {
     "trl": ("trainer.utils", "trainer.sft_trainer"),
 }
 # Their patch releases change names. Of the others, a minor's first is read, and its last of each month.
-EVERY_RELEASE = ("deepspeed", "qwen_vl_utils", "vllm", "xformers")
+EVERY_RELEASE = ("albucore", "deepspeed", "qwen_vl_utils", "vllm", "xformers")
 _SOURCE = re.compile(
     r"(?!.*/(?:tests?|testing|include|third_party)/|.*/(?:modular|convert|dummy)_)\w+/[\w/]+\.pyi?"
 )
 # As libraries spell them in `is_..._available`. Others, such as transformers, are seldom the ones that are missing.
 _OPTIONAL = ("bnb", "bnb_4bit", "bitsandbytes", "deepspeed", "diffusers")
-_BLOCK = 2 << 20
-session = requests.Session()
 
 
-class RemoteFile(io.RawIOBase):
-    def __init__(self, url: str, size: int) -> None:
-        self.url, self.size, self.position = url, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = (0, self.position, self.size)[whence] + offset
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        if (end := min(self.position + len(buffer), self.size)) <= self.position:
-            return 0
-        answer = session.get(self.url, headers={"Range": f"bytes={self.position}-{end - 1}"}, timeout=600)
-        answer.raise_for_status()
-        buffer[: len(answer.content)] = answer.content
-        self.position += len(answer.content)
-        return len(answer.content)
-
-
-def releases(index: str, library: str) -> dict[Version, dict[str, Any]]:
-    """One file of each release: a wheel for Linux, or else the sdist."""
-    page = f"{index.rstrip('/')}/{distribution(library)}/"
-    answer = session.get(page, headers={"Accept": "application/vnd.pypi.simple.v1+json"}, timeout=60)
-    files = {}
-    for file in sorted(answer.json()["files"], key=lambda file: file["filename"].endswith(".whl")):
-        found = re.match(
-            r"[\w-]+?-(\d[\d.]*(?:post\d+)?)(?:\.tar\.gz|-.*(?:any|linux.*x86_64)\.whl)", file["filename"]
-        )
-        # A release 0.0.0 only reserves the name.
-        if (
-            found
-            and any(Version(found[1]).release)
-            and not file.get("yanked")
-            and file["upload-time"] >= SINCE[library]
-        ):
-            files[Version(found[1])] = {**file, "url": urljoin(answer.url, file["url"])}
+def sampled(index: str, library: str) -> dict[Version, dict[str, Any]]:
+    files = releases(index, library, SINCE[library])
     minors = [list(group) for _, group in groupby(sorted(files), lambda version: version.release[:2])]
     monthly = {(one.release[:2], files[one]["upload-time"][:7]): one for one in sorted(files)}
     chosen = files if library in EVERY_RELEASE else {*(group[0] for group in minors), *monthly.values()}
     return {version: files[version] for version in sorted(chosen)}
-
-
-def sources(file: dict[str, Any]) -> Iterator[tuple[str, object, Callable[[], bytes]]]:
-    """Each path, with something that changes when its text does, and the way to read it."""
-    if file["filename"].endswith(".whl"):
-        wheel = zipfile.ZipFile(io.BufferedReader(RemoteFile(file["url"], file["size"]), _BLOCK))
-        yield from ((info.filename, info.CRC, partial(wheel.read, info)) for info in wheel.infolist())
-        return
-    with tarfile.open(fileobj=io.BytesIO(session.get(file["url"], timeout=600).content)) as archive:
-        for info in archive:
-            if info.isfile() and info.name.endswith(".py") and (opened := archive.extractfile(info)):
-                text = opened.read()
-                yield info.name.partition("/")[2].removeprefix("src/"), text, partial(bytes, text)
 
 
 def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[str]:
@@ -167,18 +111,16 @@ def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[
             found = members(classes, name)
             found |= {key.partition("(")[0] for key in found}
             yield from (f":{name}.{key}" for key in found)
-            yield from (f":*.{key}" for key in classes[name].members)
+            yield from (f":*.{key}" for key in classes[name].members if "!" not in key)
+            if name == "PreTrainedModel":
+                yield from (f":{name}.{key}=" for key in classes[name].values)
 
 
 def imports(library: str, modules: dict[str, Module]) -> Iterator[str]:
-    """What a release needs of other libraries to be imported at all, and the lines that import from them."""
+    """What a release needs of other libraries to be imported at all."""
     others = {*LIBRARIES, *NEIGHBOURS} - {library}
     roots = [library, *(f"{library}.{part}" for part in MAIN_PARTS.get(library, ()))]
     yield from (f"!{name}" for name in loaded(modules, roots) if name.partition(".")[0] in others)
-    if library in DATED:
-        for name, module in modules.items():
-            for line, asked in module.loads.items():
-                yield from (f"@{name}:{line} {one}" for one in asked if one.partition(".")[0] in others)
 
 
 def oldest_python(file: dict[str, Any]) -> str:
@@ -199,7 +141,7 @@ def survey(index: str, library: str) -> tuple[str, dict[str, int]]:
     others = set(LIBRARIES) - {library}
     known: dict[tuple[str, object], Module] = {}
     present: defaultdict[str, int] = defaultdict(int)
-    files = releases(index, library)
+    files = sampled(index, library)
     for number, (version, file) in enumerate(files.items()):
         print(library, version, file=sys.stderr)
         before, known, modules = known, {}, dict[str, Module]()
@@ -244,24 +186,24 @@ def changing(library: str, first_line: str, present: dict[str, int]) -> dict[str
             kept[key] = bits
             continue
         if key[0] == ":":
-            wanted = bool(apart & recent and bits & recent)
+            wanted = bool(apart & recent and bits & recent) or owner in KEPT_WHOLE
         else:
             shallow = 0 < key.count(".") <= (2 if library in LIBRARIES else 1)
-            wanted = key[0] not in ">!@" and bool(apart or shallow)
+            wanted = key[0] not in ">!" and bool(apart or shallow)
         if wanted and owner in present:
             kept[key], kept[owner] = bits, present[owner]
     return kept
 
 
 def of_others(present: dict[str, int], kept: dict[str, dict[str, int]]) -> dict[str, int]:
-    """The uses, needs and imports of those names of other libraries that have a history."""
+    """The uses and needs of those names of other libraries that have a history."""
     rows: defaultdict[str, int] = defaultdict(int)
     for key, bits in present.items():
-        if key[0] in ">!@":
-            place, _, dotted = key[1:].rpartition(" ")
+        if key[0] in ">!":
+            dotted = key[1:]
             for name in prefixes(dotted)[1:]:
                 if name in kept[dotted.partition(".")[0]]:
-                    rows[key[0] + (place or name)] |= bits
+                    rows[key[0] + name] |= bits
     return rows
 
 

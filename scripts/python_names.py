@@ -1,7 +1,7 @@
 """The names that a release's Python files define and use, read without running them.
 
 Only the top-level statements and the signatures are parsed. Function bodies, which are nearly all of a library, are
-not.
+only searched.
 """
 
 import ast
@@ -18,6 +18,9 @@ _SIGNATURE = r"(?ms)^{}(?:async )?def (\w+)\((.*?)\)(?: ->[^:]*)?:(?: *(?:#|\.\.
 _FUNCTION, _METHOD = re.compile(_SIGNATURE.format("")), re.compile(_SIGNATURE.format("    "))
 _FIELD = re.compile(r"(?m)^    (\w+)(?:: | = )")
 _ATTRIBUTE = re.compile(r"self\.(\w+)(?:: [^=\n]+)? = ")
+_BUFFER = re.compile(r'self\.register_(?:buffer|parameter)\(\s*"(\w+)"')
+_TAKEN_OUT = re.compile(r'\bkwargs\.pop\(\s*"(\w+)"')
+_ALIAS = re.compile(r"(?m)^([A-Z]\w+) = ([A-Z]\w+)$")
 _UNGUARDED = re.compile(r"(?m)^(?:from (\.*)([\w.]*) import (\([^)]*|[^#\n]*)|import ([\w.]+))")
 _LAZY = re.compile(r"(?m)^ *sys\.modules\[__name__\] = _LazyModule\(")
 _SERVED = re.compile(r'"(\w+)": ')
@@ -30,6 +33,7 @@ class Class:
     bases: list[str]
     members: set[str]  # "method", "attribute", "method(argument"
     fields: set[str]
+    values: set[str] = field(default_factory=set)  # what its methods set
 
 
 @dataclass
@@ -40,7 +44,7 @@ class Module:
     stars: list[str] = field(default_factory=list)
     exported: list[str] | None = None
     uses: set[str] = field(default_factory=set)  # dotted names of other libraries
-    loads: dict[int, set[str]] = field(default_factory=dict)  # by line, the imports under no `if` or `try`
+    loads: set[str] = field(default_factory=set)  # the imports under no `if` or `try`
     classes: dict[str, Class] = field(default_factory=dict)
     arguments: set[str] = field(default_factory=set)  # "function(argument"
 
@@ -53,12 +57,23 @@ def _parse(source: str) -> list[ast.stmt]:
             return []
 
 
+def _declared(listed: str) -> Iterator[str]:
+    """Each argument. One that is required comes again, after `!`."""
+    for node in _parse(f"def f({listed}): pass"):
+        if isinstance(node, ast.FunctionDef):
+            placed, named = ([one.arg for one in part] for part in (node.args.args, node.args.kwonlyargs))
+            yield from (*placed, *named)
+            yield from (f"!{one}" for one in placed[: len(placed) - len(node.args.defaults)])
+            yield from (
+                f"!{one}" for one, given in zip(named, node.args.kw_defaults, strict=True) if not given
+            )
+
+
 def _arguments(pattern: re.Pattern[str], text: str) -> Iterator[str]:
-    for name, listed in pattern.findall(text):
+    parts = pattern.split(text)[1:]
+    for name, listed, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         yield name
-        for node in _parse(f"def f({listed}): pass"):
-            if isinstance(node, ast.FunctionDef):
-                yield from (f"{name}({one.arg}" for one in (*node.args.args, *node.args.kwonlyargs))
+        yield from (f"{name}({one}" for one in (*_declared(listed), *_TAKEN_OUT.findall(body)))
     if "@deprecate_kwarg" in text:  # the old name is still accepted
         yield from (f"{name}({old}" for old, name in _RENAMED.findall(text))
 
@@ -68,11 +83,11 @@ def _absolute(package: str, level: int, module: str | None) -> str:
     return ".".join([*above, *filter(None, [module])])
 
 
-def _loads(source: str, package: str) -> Iterator[tuple[int, set[str]]]:
+def _loads(source: str, package: str) -> Iterator[str]:
     for found in _UNGUARDED.finditer(source):
         origin = found[4] or _absolute(package, len(found[1]), found[2])
         names = re.findall(r"\w+", re.sub(r"#.*| as \w+", "", found[3] or ""))
-        yield source.count("\n", 0, found.start()) + 1, {origin, *(f"{origin}.{name}" for name in names)}
+        yield from (origin, *(f"{origin}.{name}" for name in names))
 
 
 def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
@@ -106,8 +121,8 @@ def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
 
 
 def read_module(source: str, package: str, others: Collection[str], *, signatures: bool) -> Module:
-    same_lines = _DOCSTRING.sub(lambda found: "\n" * found[0].count("\n"), source)
-    module, source = Module(loads=dict(_loads(same_lines, package))), _DOCSTRING.sub('""', source)
+    source = _DOCSTRING.sub('""', source)
+    module = Module(loads=set(_loads(source, package)))
     pieces = _STATEMENT.split(source)
     top, decorators = [], ""
     for piece in pieces:
@@ -124,13 +139,17 @@ def read_module(source: str, package: str, others: Collection[str], *, signature
             elif signatures:
                 bases = re.match(r"class \w+\(([^)]*)\)", piece)
                 fields = set(_FIELD.findall(piece))
-                members = {*_arguments(_METHOD, piece), *_ATTRIBUTE.findall(piece), *fields}
+                values = {*_ATTRIBUTE.findall(piece), *_BUFFER.findall(piece)}
+                members = {*_arguments(_METHOD, piece), *values, *fields}
                 module.classes[found[2]] = Class(
-                    re.findall(r"\w+", bases[1]) if bases else [], members, fields
+                    re.findall(r"\w+", bases[1]) if bases else [], members, fields, values
                 )
             decorators = ""
         else:
             top.append(piece)
+    module.classes |= {
+        old: module.classes[new] for old, new in _ALIAS.findall(source) if new in module.classes
+    }
     _take(_parse("\n".join(top)) or _parse(source), module, package)
     if _LAZY.search(source) and "_import_structure = {" in source:  # it replaces itself with what that lists
         quoted = set(re.findall(r"[\"'](\w+)[\"']", source))
@@ -164,7 +183,7 @@ def loaded(modules: Mapping[str, Module], roots: Collection[str]) -> set[str]:
     while waiting:
         for name in set(prefixes(waiting.pop())) - found:
             found.add(name)
-            waiting += set[str]().union(*modules.get(name, Module()).loads.values())
+            waiting += modules.get(name, Module()).loads
     return found
 
 

@@ -4,7 +4,7 @@ import re
 
 from packaging.version import Version
 
-from envbuilder.diagnose import frames, history, lookup, modules, needs, subclasses, versions
+from envbuilder.diagnose import ages, frames, history, lookup, modules, needs, subclasses, versions, vintage
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.history import Clash, Span
 
@@ -52,7 +52,9 @@ def _now_required(entry: LogEntry) -> Clash | None:
         names, owner = re.findall(r"'(\w+)'", found["names"]), found["owner"]
         by_library = lookup.side(next(reversed(frames.callers(entry)), None)) != "the program"
         for library in lookup.nearest_first(entry, () if by_library else (*lookup.OWNERS, "torchmetrics")):
-            spans = [history.find(library, f":{owner}.{found['function']}({name}") for name in names]
+            # To leave out what was once optional is a slip, unless a library does it.
+            marked = "!" if by_library else ""
+            spans = [history.find(library, f":{owner}.{found['function']}({marked}{name}") for name in names]
             born = whole.runs[0][0] if (whole := history.find(library, f":{owner}")) else 0
             if spans and all(span and span.runs[0][0] > born for span in spans) and (span := spans[0]):
                 cause = f"{library}'s {owner} needs `{names[0]}` from {span.first}, and its caller is older."
@@ -141,6 +143,19 @@ def _user_of(span: Span) -> str | None:
     return users[0] if len(users := _users(span)) == 1 else None
 
 
+def _released_since(asker: str, span: Span) -> bool:
+    """Whether a library has had a release since a name went, and one that can be imported without it."""
+    if asker not in history.libraries():
+        return False
+    last, need = (
+        len(history.versions(str(modules.distribution(asker)))) - 1,
+        history.find(asker, f"!{span.key}"),
+    )
+    return history.month(asker, last) >= history.month(span.library, span.run[1]) and not (
+        need and not need.gone
+    )
+
+
 def _bystander(span: Span, asker: str) -> str:
     """What to do about the code that uses a name which torch has dropped."""
     if asker == "a package" and (users := [one for one in _users(span) if one in lookup.OWNERS]):
@@ -182,7 +197,7 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
         return Clash("package-clash", cause, advice, (), in_place=False)
     use = history.find(asker, f">{span.key}")
     other = use and (use.after() if span.gone else not asker.startswith(_PATCHES) and use.before())
-    if span.gone and library in history.FOLLOW_TORCH and asker in history.libraries():
+    if span.gone and library in history.FOLLOW_TORCH and _released_since(asker, span):
         other = other or modules.distribution(asker)  # a newer release may still name it, as a fallback
     verb, opposite = ("Lower", "raise") if span.gone else ("Raise", "lower")
     in_place = True
@@ -194,12 +209,14 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
     else:
         second = "update the program" if asker == "the program" else f"{opposite} {asker}"
         second = f"another {asker}" if span.gone and span.since and asker != "the program" else second
-        advice, pin = f"{verb} {library}, or {second}{f' ({other})' if other else ''}.", span.having()
+        advice = f"{verb} {library}, or {second}{f' ({other})' if other else ''}."
+        pin = vintage.of_the_call(span).having()
         if span.gone and library in history.FOLLOW_TORCH:
             advice = f"{_bystander(span, asker)}, or install an older stack, with {pin}."
             in_place = span.lately_gone and library != "triton"
         elif library == "triton":
-            advice, in_place = f"Use a torch that brings {pin}, or {second}.", False
+            advice, torch = f"Use a torch that brings {pin}, or {second}.", vintage.torch_with(span)
+            pin, in_place = torch or pin, bool(torch)
         elif span.gone and span.since:
             advice = (
                 f"Install a release of {library} that has it, or {second}{f' ({other})' if other else ''}."
@@ -243,11 +260,19 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
     if span and (optional := _optional(span)):
         return optional
     if not span or span.everywhere:
-        return _now_required(entry) or _fewer_arguments(entry) or _more_arguments(entry)
+        return (
+            _now_required(entry)
+            or _fewer_arguments(entry)
+            or _more_arguments(entry)
+            or subclasses.copied_loop(entry)
+        )
     if _is_the_program(entry, span.library):
         return None
     if span.includes(listed := versions.installed(log, span.library)):
         return _another_copy(entry, span, str(listed))
+    dated = ages.read([entry]).get(span.library, []) if span.key[0] == ":" else []
+    if dated and all(span.includes(str(one.version)) for one in dated):
+        return None
     if span.outlasts(versions.shown(log).get("python")):
         return None
     last = next(reversed(frames.callers(entry)), None)

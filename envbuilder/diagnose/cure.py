@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 
 from envbuilder.diagnose import (
     advice,
+    ages,
     copies,
     fit,
     frames,
@@ -19,7 +20,9 @@ from envbuilder.diagnose import (
     stated,
     subjects,
     versions,
+    vintage,
 )
+from envbuilder.diagnose.ages import Ages
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Clash
 from envbuilder.diagnose.pip_line import Environment, Line
@@ -61,6 +64,7 @@ class Fault:
     evidence: str
     words: str  # the evidence, the message and the frame that raised
     clash: Clash | None  # from the history of a missing name, if that explains it
+    ages: Ages
 
     @property
     def pins(self) -> tuple[str, ...] | None:
@@ -98,6 +102,8 @@ def _already_met(fault: Fault, log: str) -> str | None:
     for pin in map(Requirement, _own_pins(fault)):
         if pin.specifier and (found := versions.installed(log, pin.name)) and pin.specifier.contains(found):
             return f"{pin.name} {found}"
+        if pin.specifier and ages.within(fault.ages, pin):
+            return f"a {stated.spelled(pin)}"
     return None
 
 
@@ -123,12 +129,13 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
 
 
 def _with_neighbours(
-    pins: dict[str, Requirement], limits: dict[str, Requirement], seen: list[str]
+    pins: dict[str, Requirement], limits: dict[str, Requirement], seen: list[str], words: str
 ) -> tuple[dict[str, Requirement], list[Requirement]]:
     """The pins, with the limits that keep the libraries importable. Then limits on what may not be installed."""
     pinned = [limits[name] for name in pins if limits[name].specifier]
     above = stated.merged(one for pin in pinned for one in needs.dependents(pin))
-    more = stated.merged([*(one for pin in pinned for one in needs.ceilings(pin)), *above.values()])
+    below = [one for pin in pinned for one in (*needs.ceilings(pin), *needs.of_a_trainer(pin, words))]
+    more = stated.merged([*below, *above.values()])
     refused = stated.contradictory(stated.merged([*limits.values(), *more.values()]))
     more = {name: one for name, one in more.items() if name not in (*refused, *pins)}
     unseen = [more.pop(name) for name in above if name in more and name not in seen]
@@ -197,12 +204,15 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         return Cure(note=f"But the log shows {met}, which should do: another copy may be hiding it.")
     pins, lasting = _pins(fault, demanded)
     fitted = _fitted(fault, pins, demanded, log, shown.get("python", "")) if suggest else None
-    pins = fitted.pins if fitted else {name: history.capped(one) for name, one in pins.items()}
     requested = [refusals.collected(log, name) for name in pins if signature.kind in _ABSENT]
     if suggest and signature.kind in _ABSENT:
         wishes = installed.of_the_project(fault.entry, shown.get("python", ""))
         requested += [wish.requirement for wish in wishes if wish.requirement.name in pins]
     demanded = stated.merged([*demanded.values(), *requested])
+    if not fitted and fault.in_place and not signature.rebuild and signature.kind != "partial-install":
+        missing = fault.clash.missing[0] if fault.clash and fault.clash.missing else None
+        pins = vintage.suited(pins, missing, fault.ages, demanded)
+    pins = fitted.pins if fitted else {name: history.capped(one) for name, one in pins.items()}
     limits = stated.merged([*demanded.values(), *pins.values()])
     if clashing := [name for name in stated.contradictory(limits) if name in pins]:
         return Cure(instead=refusals.conflict(log, limits[clashing[0]]))
@@ -216,7 +226,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     if signature.kind == "build-isolation":
         named = modules.being_built(log)
 
-    pins, unseen = _with_neighbours(pins, limits, frames.packages_used(entries))
+    pins, unseen = _with_neighbours(pins, limits, frames.packages_used(entries), fault.words)
     unseen = [one for one in unseen if not fitted or one.name not in fitted.weighed]
     limits = stated.merged([*limits.values(), *pins.values()])
 

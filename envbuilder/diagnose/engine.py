@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from envbuilder.diagnose import clashes, copies, findings, frames, lines, modules, stated, versions
+from envbuilder.diagnose import ages, clashes, copies, findings, frames, lines, modules, stated, versions
 from envbuilder.diagnose.entries import LogEntry, parse
 from envbuilder.diagnose.findings import Finding, Reading, Standing
 from envbuilder.diagnose.model import Diagnosis
@@ -197,7 +197,8 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
         quotes += [marker] if marker and chosen else []
     evidence = "\n".join(list(dict.fromkeys(quotes))[:3])
 
-    shown = versions.shown(plain)
+    dated = ages.read(entries)
+    shown = ages.versions(dated) | versions.shown(plain)
     values["binary"] = _binary(entry, evidence, signature)
     words = f"{evidence} {entry.text} {frames.raiser(entry)}" if entry else evidence
     own_fix = signature.fix_for(words).format_map(values)
@@ -211,7 +212,9 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
     if entry and signature.blame == "environment":
         from envbuilder.diagnose.cure import Fault, cure
 
-        cured = cure(Fault(signature, entry, values, evidence, words, clash), entries, plain, shown, suggest)
+        cured = cure(
+            Fault(signature, entry, values, evidence, words, clash, dated), entries, plain, shown, suggest
+        )
         fix = cured.instead or (
             own_fix if cured.pip and fix.startswith(_QUOTED) and "pip install" in fix else fix
         )

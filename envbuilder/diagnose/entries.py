@@ -115,10 +115,11 @@ class LogEntry:
         """Its words, as signatures see them."""
         text = " ".join(" ".join(self.lines).split())
         origin = self.frames and re.match(r"from ([\w.]+) import", self.frames[-1].source)
-        if origin and re.fullmatch(
-            r"ImportError: cannot import name '\w+'", self.lines[0]
-        ):  # before Python 3.7
-            return f"{self.lines[0]} from '{origin[1]}'"
+        if origin and (short := re.fullmatch(r"ImportError: cannot import name '(\w+)(')?", self.lines[0])):
+            # It was cut, or is from before Python 3.7.
+            names = re.findall(rf"\b{short[1]}\w*", self.frames[-1].source.partition(" import ")[2])
+            whole = short[1] if short[2] or short[1] in names or len(names) != 1 else names[0]
+            return f"ImportError: cannot import name '{whole}' from '{origin[1]}'"
         return f"{text}'" if self.error and _CUT_QUOTE.search(text[-200:]) else text
 
 

@@ -10,7 +10,7 @@ IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 # These packages import their parts on first use, and report a failure without its frames.
 _LAZY_IMPORT = re.compile(r"RuntimeError: Failed to import (\w+)\.\S+ because of")
 _RELAY = re.compile(
-    r"_?(?:wrap(?!_model)|inner|decorat|new_f)\w*|\w*_wrapper|_call_impl|_get_module|__getattr__|__call__|_fn|_run_ddp_forward"
+    r"_?(?:wrap(?!_model)|inner|decorat|new_f)\w*|\w*_wrapper|_call_impl|_get_module|__getattr(?:ibute)?__|getattr|__call__|_fn|_run_ddp_forward"
 )
 _CONTAINER = re.compile(
     r"/(?:(?:feature_extraction|tokenization)_utils(?:_base)?|generic|dataset_dict|formatting|frame)\.py$"
@@ -38,11 +38,11 @@ def packages_used(entries: list[LogEntry]) -> list[str]:
 
 
 def last_package(entry: LogEntry) -> str:
-    """The well-known one, other than torch, that was running last. Past a build from source, none would help."""
+    """The last well-known one, other than torch and triton. Past a build from source, none would help."""
     for frame in reversed(callers(entry)):
         if frame.package in groups()["elsewhere"]:
             break
-        if (name := distribution(frame.package or "")) and name != "torch":
+        if (name := distribution(frame.package or "")) and name not in ("torch", "triton"):
             return name
     return ""
 
@@ -95,7 +95,7 @@ def raiser(entry: LogEntry) -> Frame | None:
         wrapped = entry.error == "TypeError" and _RELAY.fullmatch(frame.function)
         return (
             frame.package == "python"
-            or frame.function == "__getattr__"
+            or frame.function in ("__getattr__", "__getattribute__")
             or bool(frame.package and (missed or wrapped))
         )
 

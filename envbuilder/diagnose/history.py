@@ -6,11 +6,12 @@ that have it, as FIRST-END indices. Away from a library's top, a key that lasts 
 
     transformers.trainer.NAME    a module, or a name in one
     :Trainer.train(resume        a class or function, a member, or an argument
-    :*.forward(cache_position    the same, in any class
+    :Linear.forward(!input       an argument that is required
+    :PreTrainedModel.dtype=      a member that a model's methods set
+    :*.forward(cache_position    an argument in any class
     >torch._six                  a name of another library that this one uses
     !huggingface_hub.HfFolder    one without which it cannot be imported
     ?trl.DDPOTrainer:diffusers   a name that is there only where that package is installed
-    @peft.peft_model:37          a line that imports from another library
 """
 
 import lzma
@@ -55,7 +56,7 @@ class Span:
         return _load(self.library)[0]
 
     @property
-    def _run(self) -> tuple[int, int]:
+    def run(self) -> tuple[int, int]:
         """The longest: a name that came back years later is seldom the one that a program means."""
         return max(self.runs, key=lambda run: run[1] - run[0])
 
@@ -79,7 +80,7 @@ class Span:
 
     @property
     def first(self) -> str:
-        return self._version(self._run[0])
+        return self._version(self.run[0])
 
     def includes(self, version: str | None) -> bool:
         """Whether a release surely has it."""
@@ -90,29 +91,29 @@ class Span:
     def since(self) -> str | None:
         """The release that brought it, unless its module or class came with it."""
         owner = find(self.library, self.key.rpartition("(" if "(" in self.key else ".")[0])
-        return self.first if self._run[0] > (owner.runs[0][0] if owner else 0) else None
+        return self.first if self.run[0] > (owner.runs[0][0] if owner else 0) else None
 
     @property
     def gone(self) -> str | None:
-        end = self._run[1]
+        end = self.run[1]
         return self._version(end) if end < len(self._releases) else None
 
     @property
     def everywhere(self) -> bool:
         """Whether every release that anyone runs has it. Then no pin would bring it."""
-        start = self._run[0]
+        start = self.run[0]
         return not self.gone and (not start or self._releases[start][1] <= 12 * _OLDEST_IN_USE)
 
     @property
     def lately_gone(self) -> bool:
-        return bool(self.gone) and self._releases[self._run[1]][1] > self._releases[-1][1] - _NEW_MAJOR
+        return bool(self.gone) and self._releases[self.run[1]][1] > self._releases[-1][1] - _NEW_MAJOR
 
     def outlasts(self, python: str | None) -> bool:
         """Whether it was always there, and went only after the libraries had left this Python behind."""
         if not self.gone or self.since or not python or not python.startswith("3."):
             return False
         left = 12 * (2017 + int(python.split(".")[1])) + 10  # a year after that Python's end of life
-        return self._releases[self._run[1]][1] > left
+        return self._releases[self.run[1]][1] > left
 
     @property
     def _first_of_newest_major(self) -> int:
@@ -120,9 +121,16 @@ class Span:
         first = majors.index(majors[-1])
         return first if self._releases[first][1] > self._releases[-1][1] - _NEW_MAJOR else 0
 
+    @property
+    def _short_lived_major(self) -> int:
+        """The first release of the major in which the name went, if it went at once."""
+        majors = [version.partition(".")[0] for version, _ in self._releases]
+        first = majors.index(majors[self.run[1]])
+        return first if self._releases[self.run[1]][1] - self._releases[first][1] <= 1 else 0
+
     def having(self) -> str:
         """A requirement for the nearest releases that have it."""
-        start, end = self._run
+        start, end = self.run
         if not self.gone:
             major, month = self._version(start).partition(".")[0], self._releases[start][1]
             for index in range(start + 1, end):
@@ -135,12 +143,14 @@ class Span:
                     break
         elif self.since and (newest := self._first_of_newest_major) in range(start + 1, end):
             end = newest  # the name is missing from an older environment too, which a new major release would upset
+        if self.gone and (short := self._short_lived_major) in range(start + 1, end):
+            end = short  # what a major release keeps for its first weeks is a stand-in, or a file left by mistake
         bounds = [f">={self._version(start)}"] if self.since or not self.gone else []
         return self.package + ",".join(bounds + ([self._below(end)] if end < len(self._releases) else []))
 
     def until(self) -> str:
         """A requirement for the releases before it went."""
-        return self.package + self._below(self._run[1])
+        return self.package + self._below(self.run[1])
 
     def before(self) -> str | None:
         """A requirement for the releases before it came."""

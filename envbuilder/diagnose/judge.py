@@ -32,6 +32,8 @@ _MISCALLED = re.compile(r"TypeError: (\w+)\(\) (?:missing \d+ required|takes [\w
 _OUTDATED_MODEL = re.compile(
     r"'\w+(?:Tokenizer|Config|Cache|Generation|CausalLM|Model)' object|past_key_value|kv_cache|_supports_"
 )
+# A compiled class, which is no value that a program would pass in place of another.
+_OF_AN_EXTENSION = re.compile(r"AttributeError: '(?:torch\._C\._\w+|triton\._C)\.[\w.]+' object has no")
 _TRAINERS = {
     "deepspeed",
     "transformers",
@@ -225,6 +227,8 @@ def _is_clash(entry: LogEntry, frame: Frame) -> bool:
     ):
         owner = next((f for f in reversed(entry.frames) if f.package not in ("triton", "python")), None)
         return bool(owner and owner.package not in (None, "torch"))  # the kernel is that library's
+    if _OF_AN_EXTENSION.match(entry.text) and frame.package not in _TOOLS:
+        return True
     layer = re.search(r"\b(?:Linear|Conv2d)\.forward\(\) (?:got an unexpected|takes 2)", entry.text)
     if layer and frame.package not in (None, "torch"):
         return "*" not in frame.source  # it expects a layer of its own, where another library has put torch's
@@ -362,7 +366,14 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
         _UNSLOTH.match(one.package or "") or _UNSLOTH.match(one.function) for one in entry.frames[-4:]
     )
     patched = patched and error in _OF_OTHER_CODE and not _OF_A_SETTING.search(entry.text)
-    return "unsloth-clash" if kind == "library-error" and patched else kind
+    if kind != "library-error":
+        return kind
+    from_the_hub = frame.package == "transformers" and any(
+        "/transformers_modules/" in one.path for one in entry.frames
+    )
+    if from_the_hub and error in _OF_OTHER_CODE and not frame.raises:
+        return "outdated-model-code"
+    return "unsloth-clash" if patched else kind
 
 
 def judge(entry: LogEntry) -> Hit:

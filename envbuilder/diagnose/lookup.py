@@ -56,7 +56,11 @@ _ANCESTORS = {
     r"Model|ForCausalLM": ("LlamaModel", "LlamaPreTrainedModel"),  # for private methods alone
     r"Pipeline": ("DiffusionPipeline",),
     r"Cache": ("Cache",),
+    r"Config": ("PretrainedConfig",),
 }
+_NO_MODEL = re.compile(
+    r"^[a-z]|^NoneType$|^Namespace$|Parallel$|^OptimizedModule$"
+)  # a value, or a model's wrapper
 
 
 def side(frame: Frame | None) -> str:
@@ -127,8 +131,8 @@ def model(entry: LogEntry) -> Span | None:
 
 def _tokenizer(entry: LogEntry) -> Span | None:
     found = _TOKENIZER.search(entry.text)
-    span = history.find("transformers", f"transformers.{found[1]}") if found else None
-    return span if span and not span.gone else None
+    spans = (history.find("transformers", f"transformers.{found[1]}{end}") for end in ("", "Fast") if found)
+    return min(filter(None, spans), key=lambda span: span.runs[0][0], default=None)
 
 
 def _flag(entry: LogEntry) -> Span | None:
@@ -154,12 +158,16 @@ def _is_the_programs(entry: LogEntry, owner: str, base: str, attribute: str, lib
 
 
 def _member(entry: LogEntry) -> Span | None:
-    if entry.error != "AttributeError" or not (found := ATTRIBUTE.search(entry.text)):
+    if entry.error not in ("AttributeError", "CompilationError") or not (
+        found := ATTRIBUTE.search(entry.text)
+    ):
         return None
     owner = found[1] or found[2] or found[3]
     ancestors = [
         name for end, names in _ANCESTORS.items() if re.search(f"(?:{end})$", owner) for name in names
     ]
+    if not ancestors and found[4].count("_") > 2 and not _NO_MODEL.search(owner):
+        ancestors = ["GenerationMixin"] if found[4][0] == "_" else []  # no other class has such a name
     ancestors = [name for name in ancestors if "Llama" not in name or found[4].startswith("_")]
     rare = "_" in found[4] and sum(bool(history.find(one, f":{owner}")) for one in history.libraries()) <= 2
     distinct = (
@@ -185,6 +193,18 @@ def _member(entry: LogEntry) -> Span | None:
     return None
 
 
+def _passed_on(entry: LogEntry, argument: str) -> Span | None:
+    """A library's function hands on the arguments that it does not know. Another release would have taken this one."""
+    frame = next(reversed(frames.callers(entry)), None)
+    if not frame or not frame.package or (frame.source and "**" not in frame.source):
+        return None
+    function = frame.function.rpartition(".")[2]
+    spans = history.matching(frame.package, rf":\*\.{re.escape(function)}\({argument}")
+    if frame.path.endswith("transformers/modeling_utils.py"):
+        spans = history.matching("transformers", rf":PreTrainedModel\.{re.escape(function)}\({argument}")
+    return spans[0] if spans and not function.startswith("__") and function != "forward" else None
+
+
 def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
     """Before Python 3.10 the message names no class, so the traceback must."""
     owners = [call["owner"]] if call["owner"] else re.findall(r"\b[A-Z]\w+", frames.last_source(entry))
@@ -194,6 +214,8 @@ def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
     for library in nearest_first(entry):
         if span := next(filter(None, (history.find(library, key) for key in keys)), None):
             return span
+    if span := _passed_on(entry, call["argument"]):
+        return span
     if call["owner"] or "_" not in call["argument"] or call["function"] == "forward":
         return None
     if owners and side(next(reversed(frames.callers(entry)), None)) != "the program":

@@ -1,11 +1,12 @@
 """What one library's release needs of another's, only to be imported. pip is seldom told."""
 
+import re
 from collections.abc import Collection
 from functools import cache
 
 from packaging.requirements import Requirement
 
-from envbuilder.diagnose import frames, history
+from envbuilder.diagnose import ages, frames, history
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Span
 from envbuilder.diagnose.modules import distribution
@@ -29,6 +30,8 @@ _ONE_WHEEL_FOR_ALL = 12 * 2024 + 12  # from then, transformers takes a tokenizer
 _OF_THE_SAME_MONTH = {"torchtune": "torchao"}  # it follows that closely, and does not require it
 _PINNED_TOGETHER = ("transformers", "accelerate")
 _BUILT_ON = {"transformers": ("peft", "trl"), "accelerate": ("peft",)}
+FOLLOWERS = ("peft", "trl", "sentence_transformers")  # these give way to a pin of what they are built on
+_BEFORE_A_MAJOR = 6  # months. A trl that is older was never tried with it.
 
 
 def _needed(library: str, releases: Collection[int], of: str) -> list[Span]:
@@ -42,15 +45,13 @@ def _needed(library: str, releases: Collection[int], of: str) -> list[Span]:
 
 
 def of_the_asker(entry: LogEntry, span: Span) -> list[Span]:
-    """The other names that a failed import's library needs from the same place. The import's line tells its release."""
+    """The other names that a failed import's library needs from the same place. The traceback tells its release."""
     frame = next(reversed(frames.callers(entry)), None)
     asker = frame and frame.package
     if not frame or not asker or not (use := history.find(asker, f">{span.key}")):
         return []
-    path = frame.path[frame.path.rfind(f"/{asker}/") + 1 :]
-    module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-    line = history.find(asker, f"@{module}:{frame.line}")
-    return _needed(asker, (line and line.indices & use.indices) or use.indices, span.library)
+    dated = {history.index(asker, one.version) for one in ages.read([entry]).get(asker, ())}
+    return _needed(asker, (dated & use.indices) or use.indices, span.library)
 
 
 def older_than(use: Span, span: Span) -> str | None:
@@ -63,7 +64,7 @@ def older_than(use: Span, span: Span) -> str | None:
     return min(firsts, key=lambda one: one.runs[0][0]).before()
 
 
-def _newest(pin: Requirement) -> tuple[str, int] | None:
+def newest(pin: Requirement) -> tuple[str, int] | None:
     """The library, and the release that pip will take."""
     allowed = [n for n, version in enumerate(history.versions(pin.name)) if pin.specifier.contains(version)]
     return (library, allowed[-1]) if allowed and (library := history.library_of(pin.name)) else None
@@ -95,7 +96,7 @@ def unmet(library: str, of: str, release: int, other: int) -> bool:
 
 def newest_python(pin: Requirement) -> int | None:
     """The minor number of the last Python 3 that was out when the pinned release was, if that needs a wheel."""
-    taken = _newest(pin)
+    taken = newest(pin)
     if not taken or taken[0] not in _NEED_A_WHEEL or taken[1] == len(history.versions(pin.name)) - 1:
         return None
     if taken[0] in ("tokenizers", "transformers") and history.month(*taken) >= _ONE_WHEEL_FOR_ALL:
@@ -105,7 +106,7 @@ def newest_python(pin: Requirement) -> int | None:
 
 def ceilings(pin: Requirement) -> list[Requirement]:
     """Limits on the libraries that have since dropped a name which the pinned release imports, or its ABI."""
-    if not (taken := _newest(pin)):
+    if not (taken := newest(pin)):
         return []
     library, release = taken
     needed = _needed(library, [release], f"(?:{'|'.join(_PLAINLY_READ)})")
@@ -119,9 +120,34 @@ def ceilings(pin: Requirement) -> list[Requirement]:
     return limits
 
 
+def of_a_trainer(pin: Requirement, words: str) -> list[Requirement]:
+    """Limits on transformers for a pinned trl, whose trainers override methods that have since gained arguments."""
+    if pin.name != "trl" or not (taken := newest(pin)):
+        return []
+    release, limits = taken[1], list[str | None]()
+    for kind in set(re.findall(r"\b([A-Z]{3,4})(?:Trainer|Config)\b", words)):
+        for later in history.matching("trl", rf":{kind}Trainer\.(?!__)\w+\(\w+"):
+            method = history.find("trl", later.key.partition("(")[0])
+            passed = history.find("transformers", later.key.replace(kind, "", 1))
+            if (
+                method
+                and release in method.indices
+                and release < later.runs[0][0]
+                and passed
+                and passed.since
+            ):
+                limits.append(passed.before())
+    versions = history.versions("transformers")
+    major = versions[-1].partition(".")[0]
+    first = next(n for n, one in enumerate(versions) if one.startswith(f"{major}."))
+    if history.month("trl", release) < history.month("transformers", first) - _BEFORE_A_MAJOR:
+        limits.append(f"transformers<{major}.0.0")
+    return [Requirement(one) for one in limits if one]
+
+
 def dependents(pin: Requirement) -> list[Requirement]:
     """Limits on the libraries whose later releases import a name that the pinned release has yet to get."""
-    if not (taken := _newest(pin)):
+    if not (taken := newest(pin)):
         return []
     library, release = taken
     limits = []

@@ -26,6 +26,7 @@ _DEMANDS = {
 _ASKS = re.compile(
     rf"(?i)(?:requires?|required:?|install|upgrade|needs?|use|to|have|with|and)\W{{1,3}}{LIMITED}"
 )
+_REQUIRED = re.compile(rf"(?<![\w.-]){LIMITED}`? is (?:required|needed)")
 _AT_LEAST = (
     rf"upgrade (?P<name>{NAME}) to (?:at least |version |>= ?)*(?P<version>{VERSION})",
     rf"incompatible version of (?P<name>{NAME}?)\. .{{0,80}}?only versions? (?:above|>=?) ?(?P<version>{VERSION})",
@@ -121,8 +122,9 @@ def demands(log: str) -> dict[str, Requirement]:
 def asked(message: str) -> dict[str, Requirement]:
     """What an error tells its reader to install. A name with no `pip install` before it must be a known package's."""
     message = message[:5000]
+    message = re.sub(r"(?<=[<>=])\((\d+), (\d+), (\d+)[\d, ]*\)", r"\1.\2.\3", message)  # versions as tuples
     message = message.partition("Cannot install ")[0]  # pip lists there what it has tried
-    wanted = (*_ASKS.finditer(message), *_NOT_FOUND.finditer(message), *_RANGED.finditer(message))
+    wanted = (one for pattern in (_ASKS, _REQUIRED, _NOT_FOUND, _RANGED) for one in pattern.finditer(message))
     named = [requirement(one["name"], one["range"]) for one in wanted]
     for expression in _AT_LEAST:
         named += [requirement(one["name"], f">={one['version']}") for one in re.finditer(expression, message)]

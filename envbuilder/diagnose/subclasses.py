@@ -2,32 +2,48 @@
 
 import re
 
-from envbuilder.diagnose import frames, history, lookup
+from envbuilder.diagnose import ages, frames, history, lookup
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Clash, Span
 
 _LIGHTNING_HOOK = re.compile(r"(?:on|configure)_\w+|(?:optimizer|lr_scheduler|training)_step")
+_MODEL_FILE = re.compile(r"transformers/models/\w+/modeling_(\w+)\.py")
+_SLIPS = ("AttributeError", "KeyError", "TypeError")
 
 
 def _outgrown(entry: LogEntry) -> Clash | None:
     """A library misses an attribute of its own: someone's subclass or copy of its class dates from before that."""
     found = lookup.ATTRIBUTE.search(entry.text) if entry.error == "AttributeError" else None
     library = lookup.side(next(reversed(frames.callers(entry)), None))
-    if not found or library not in ("transformers", "trl"):
+    if not found:
         return None
     owner = found[1] or found[2] or found[3]
+    # A model's methods set these for transformers' own use.
+    own_value = found[4].count("_") > 2 and history.find("transformers", f":PreTrainedModel.{found[4]}=")
+    library = "transformers" if own_value and not entry.frames else library
+    if library not in ("transformers", "trl"):
+        return None
     bases = [
         name
         for name in (owner, *lookup.BASES.findall(owner))
         if name.endswith(("Trainer", "TrainingArguments"))
     ]
-    bases += ["PreTrainedModel"] if re.search(r"(?:Model|ForCausalLM|Generation)$", owner) else []
+    bases += (
+        ["PreTrainedModel"] if own_value or re.search(r"(?:Model|ForCausalLM|Generation)$", owner) else []
+    )
+    if owner.endswith("Config") and (model := _MODEL_FILE.search(str(frames.raiser(entry)))):
+        bases += [
+            one.key[1:]
+            for one in history.matching(library, rf":(?i:{model[1]})Config")
+            if one.key[1:] != owner
+        ]
     spans = (history.find(library, f":{name}.{found[4]}") for name in bases)
     span = next((one for one in spans if one and one.since), None)
     if (
         span
         and span.key.startswith(":PreTrainedModel")
         and f"self.{found[4]}" not in frames.last_source(entry)
+        and not own_value
     ):
         return None  # it may be no PreTrainedModel at all
     if not span or not (lower := span.before()):
@@ -145,6 +161,28 @@ def either_way(entry: LogEntry, span: Span) -> Clash | None:
     newer = f"If {span.library} is {span.first} or later, install {span.before()}."
     advice = f"{newer} If it is older, install {span.having()}."
     return Clash("outdated-override", cause, advice, ())
+
+
+def copied_loop(entry: LogEntry) -> Clash | None:
+    """A program's copy of the Trainer's private loop has not prepared what a newer Trainer's own methods expect."""
+    own = [frame for frame in entry.frames if frame.package is None][-1:]
+    below = frames.library_frames(entry)
+    if (
+        entry.error not in _SLIPS
+        or [frame.function for frame in own] != ["_inner_training_loop"]
+        or not below
+    ):
+        return None
+    in_trainer = all(frame.path.endswith("transformers/trainer.py") for frame in below)
+    if not in_trainer or below[-1].raises or "self." not in below[-1].source:
+        return None
+    cause = "The program has its own copy of the Trainer's loop, from an older transformers."
+    lower = ages.before_its_line(below[-1])
+    return (
+        Clash("outdated-override", cause, "Lower transformers, or update the copy.", (lower,))
+        if lower
+        else None
+    )
 
 
 def explain(entry: LogEntry) -> Clash | None:

@@ -38,7 +38,7 @@ CURES = {
     "inherited argument": (raised(KEYWORD.format("Seq2SeqTrainingArguments.__init__", "eval_strategy")), "transformers", "4.41.0", "4.40.2"),
     "argument came and went": (raised(KEYWORD.format("Accelerator.__init__", "use_seedable_sampler"), "transformers/trainer.py make Accelerator("), "accelerate", "0.27.2", "0.21.0 1.0.0"),
     "old Python": (raised(KEYWORD.format("__init__", "dispatch_batches"), "transformers/trainer.py make self.a = Accelerator("), "accelerate", "0.34.2", "1.0.0"),
-    "behind a decorator": (raised(KEYWORD.format("SFTTrainer.__init__", "tokenizer"), "transformers/utils/deprecation.py wrapped_func return func(*args, **kwargs)"), "trl", "0.15.2", "0.16.0"),
+    "behind a decorator": (raised(KEYWORD.format("SFTTrainer.__init__", "tokenizer"), "transformers/utils/deprecation.py wrapped_func return func(*args, **kwargs)"), "trl", "0.12.2", "0.16.0"),
     "kept by a decorator": (raised(KEYWORD.format("hf_hub_download", "use_auth_token")), "huggingface-hub", "0.34.0", "1.0.0"),
     "attribute": (raised("AttributeError: 'DynamicCache' object has no attribute 'get_max_length'"), "transformers", "4.47.1", "4.52.4"),
     "override": (raised(KEYWORD.format("Mine.compute_loss", "num_items_in_batch"), "transformers/trainer.py training_step self.compute_loss("), "transformers", "4.45.2", "4.47.0"),

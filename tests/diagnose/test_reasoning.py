@@ -124,7 +124,7 @@ CASES = {
     "program's NameError": (raised("NameError: name 'torch' is not defined", "/job/net.py build torch.zeros(1)"), "code program-error", "torch"),
     "stale command": (raised("ModuleNotFoundError: No module named 'tuner.cli'", "/opt/env/bin/tune <module> from tuner.cli import main", top=None), "environment incomplete-install", "tuner"),
     "no history": (raised(f"ImportError: cannot import name 'run' from 'tuner' ({SITE}/tuner/__init__.py)"), "environment removed-api", "tuner"),
-    "model's code": (raised("AttributeError: 'GLMConfig' object has no attribute 'max_length'", "/h/modules/transformers_modules/glm/modeling.py __init__ n = config.max_length"), "environment outdated-model-code", "max_length"),
+    "model's code": (raised("AttributeError: 'GLMConfig' object has no attribute 'max_span'", "/h/modules/transformers_modules/glm/modeling.py __init__ n = config.max_span"), "environment outdated-model-code", "max_span"),
     "own ImportError": (raised("ImportError: No xformers", "/job/net.py build raise ImportError(message)"), "environment missing-package", "xformers"),
     "empty folder": (raised("ImportError: cannot import name 'load_dataset' from 'datasets' (unknown location)"), "environment empty-package", "datasets"),
     "not installed": (raised("ModuleNotFoundError: No module named 'llava'", "/job/llava/train/run.py <module> import llava", top=None), "environment project-not-installed", "llava"),

@@ -1,0 +1,129 @@
+"""Keep a pin to the time of the code around it, where the environment's own files cannot be read."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from packaging.requirements import Requirement
+
+from envbuilder.diagnose import ages, history, listings, needs, stated
+from envbuilder.diagnose.ages import Ages
+from envbuilder.diagnose.history import Span
+from envbuilder.diagnose.listings import Release
+from envbuilder.diagnose.modules import distribution
+
+_DEPRECATED_FOR = 6  # months
+_MANY_ARGUMENTS = 6
+# With no bound these come in today's release, which seldom suits older libraries, or an older torch.
+_WITH_EACH_OTHER = ("accelerate", "datasets", "diffusers", "liger_kernel", "peft", "transformers", "trl")
+_WITH_TORCH = ("deepspeed", "flash_attn", "torchao")
+_MONTHS_AFTER_A_LIBRARY, _MONTHS_AFTER_TORCH = 4, 9
+
+
+def of_the_call(span: Span) -> Span:
+    """The releases that suit a call with a dropped argument.
+
+    A call stops at the first such argument. It will fail again where the function, shortly before it dropped this one,
+    dropped many others or began to require a new one.
+    """
+    function, bracket, _ = span.key.partition("(")
+    if not bracket or not span.gone:
+        return span
+    start, end = span.run
+    others = history.matching(span.library, rf"{re.escape(function)}\(!?\w+")
+    dropped = Counter(run[1] for one in others if "!" not in one.key for run in one.runs)
+    breaks = [release for release, count in dropped.items() if count >= _MANY_ARGUMENTS]
+    breaks += [one.run[0] for one in others if "!" in one.key]
+    since = history.month(span.library, end) - _DEPRECATED_FOR
+    late = [one for one in breaks if start < one < end and history.month(span.library, one) >= since]
+    return Span(span.library, span.key, ((start, min(late, default=end)),))
+
+
+def _of_the_time(name: str, dated: Mapping[str, Release]) -> Requirement | None:
+    library = history.library_of(name) or ""
+    others = ("torch",) if library in _WITH_TORCH else _WITH_EACH_OTHER if library in _WITH_EACH_OTHER else ()
+    months = _MONTHS_AFTER_TORCH if library in _WITH_TORCH else _MONTHS_AFTER_A_LIBRARY
+    time = max((dated[one].month for one in others if one in dated and one != library), default=None)
+    if not time or (library in dated and dated[library].month >= time):
+        return None
+    releases = history.versions(name)
+    within = [n for n in range(len(releases)) if 0 <= history.month(library, n) - time <= months]
+    if not within or within[-1] == len(releases) - 1:
+        return None
+    return Requirement(f"{name}>={releases[within[0]]},<={releases[within[-1]]}")
+
+
+def _nearest_above(pin: Requirement, dated: Mapping[str, Release]) -> Requirement:
+    """Where a name came and went, and the library is from before it came, its last release with it is too far."""
+    release = dated.get(history.library_of(pin.name) or "")
+    floors = [one for one in pin.specifier if one.operator == ">=" and release and release.version not in one]
+    if not floors:
+        return pin
+    return stated.merged([pin, history.capped(Requirement(f"{pin.name}{floors[0]}"))])[pin.name]
+
+
+def _refused(other: str, release: Release, library: str) -> set[int]:
+    """The releases of a library that another's release does not accept, or could not be imported with."""
+    package = str(distribution(library))
+    limits = [one.specifier for one in listings.requirements(other, release) if one.name == package]
+    at = history.index(other, release.version)
+    return {
+        n
+        for n, version in enumerate(history.versions(package))
+        if any(version not in one for one in limits) or needs.unmet(other, library, at, n)
+    }
+
+
+def _accepted(pin: Requirement, span: Span | None, known: Ages) -> list[Requirement]:
+    """The nearest cure that the others accept. If there is none, pip is given those that must follow."""
+    if not (taken := needs.newest(history.capped(pin))) or taken[0] in history.FOLLOW_TORCH:
+        return [pin]
+    library, release = taken
+    others = {other: found for other, found in known.items() if other != library}
+    objections = {
+        other: _refused(other, found[0], library) & _refused(other, found[-1], library)
+        for other, found in others.items()
+    }
+    releases = history.versions(pin.name)
+    cures = {n for n, version in enumerate(releases) if version in pin.specifier}
+    missed = span if span and span.library == library else None
+    if not (good := (cures | missed.indices if missed else cures).difference(*objections.values())):
+        objectors = (other for other in needs.FOLLOWERS if release in objections.get(other, ()))
+        return [pin, *(Requirement(str(distribution(one))) for one in objectors)]
+    best = min(good, key=lambda n: abs(n - release))
+    if (
+        missed and not missed.gone
+    ):  # the library lags, and the others were tried with its releases of their time
+        time = max((found[0].month for other, found in others.items() if other != "torch"), default=0)
+        major = (n for n in good if releases[n].partition(".")[0] == releases[best].partition(".")[0])
+        best = max([best, *(n for n in major if history.month(library, n) < time)])
+    if best == release:
+        return [pin]
+    first = min(n for n in good if good.issuperset(range(n, best))) if best > release else best
+    within = f">={releases[first]},<={releases[best]}" if first < best else f"=={releases[best]}"
+    return [Requirement(pin.name + within)]
+
+
+def suited(
+    pins: Mapping[str, Requirement], span: Span | None, known: Ages, demanded: Mapping[str, Requirement]
+) -> dict[str, Requirement]:
+    """The pins, moved to suit the releases that a traceback shows. `span` is the name that was missing."""
+    dated, found = ages.sure(known), list[Requirement]()
+    for name, pin in pins.items():
+        if name in demanded or pin.extras:
+            found.append(pin)
+        elif pin.specifier:
+            found += _accepted(_nearest_above(pin, dated), span, known)
+        else:
+            found.append(_of_the_time(name, dated) or pin)
+    return stated.merged(found)
+
+
+def torch_with(triton: Span) -> str | None:
+    """A requirement for the first releases of torch that bring a triton with that name."""
+    releases = history.versions("triton")
+    for release in listings.releases("torch"):
+        wanted = (one for one in listings.requirements("torch", release) if one.name == "triton")
+        if any(releases[n] in one.specifier for one in wanted for n in triton.indices):
+            return f"torch>={release.version}"
+    return None
