@@ -210,7 +210,7 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
         second = "update the program" if asker == "the program" else f"{opposite} {asker}"
         second = f"another {asker}" if span.gone and span.since and asker != "the program" else second
         advice = f"{verb} {library}, or {second}{f' ({other})' if other else ''}."
-        pin = vintage.of_the_call(span).having()
+        pin = vintage.of_the_caller(span).having()
         if span.gone and library in history.FOLLOW_TORCH:
             advice = f"{_bystander(span, asker)}, or install an older stack, with {pin}."
             in_place = span.lately_gone and library != "triton"
@@ -257,6 +257,11 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
     if re.search(r"from '\w+' \(unknown location", entry.text):
         return None  # a folder with no code in it was imported
     span = lookup.wanted(entry)
+    if span and span.key.endswith("TokenizerFast") and span.key.rpartition(".")[2] not in entry.text:
+        cause = f"transformers has only a fast tokenizer of that name, from {span.first}."
+        return Clash(
+            "removed-api", cause, f"Load it with `use_fast=True`, and {span.having()}.", (span.having(),)
+        )
     if span and (optional := _optional(span)):
         return optional
     if not span or span.everywhere:

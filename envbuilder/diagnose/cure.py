@@ -198,10 +198,24 @@ def _fitted(
     return fit.choose(there, pins, fault.clash.missing if fault.clash else None, seen, demanded, python)
 
 
+def _older_python(fault: Fault, python: str) -> str | None:
+    """The usual reason for a build from source, on a Python that many pinned releases have no wheel for."""
+    signature = fault.signature
+    general = signature.topic == "frames" and signature.fix_for(fault.words) == signature.fix
+    if signature.kind != "source-build-failed" or not general or int(python.partition(".")[2] or 0) < 12:
+        return None
+    older = (
+        f"Make the environment with Python 3.10 or 3.11: a release from before {python} has no wheel for it."
+    )
+    return f"{older} Or use a newer release of the package, or install the tools that the build asks for."
+
+
 def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, str], suggest: bool) -> Cure:
     signature, demanded = fault.signature, stated.demands(log)
     if signature.topic == CASE and (met := _already_met(fault, log)):
         return Cure(note=f"But the log shows {met}, which should do: another copy may be hiding it.")
+    if older := _older_python(fault, shown.get("python", "")):
+        return Cure(instead=older)
     pins, lasting = _pins(fault, demanded)
     fitted = _fitted(fault, pins, demanded, log, shown.get("python", "")) if suggest else None
     requested = [refusals.collected(log, name) for name in pins if signature.kind in _ABSENT]

@@ -32,9 +32,9 @@ FOLDER = Path(__file__).with_name("releases")
 FOLLOW_TORCH = ("torch", "triton", "torchvision", "torchaudio")
 _OLDEST_IN_USE = 2021
 _NEW_MAJOR = 18  # months
-_MONTHS_AHEAD = (
-    3  # how far past a name's arrival an upgrade may go, so that the rest of the environment still fits
-)
+# How far past a name's arrival an upgrade may go, so that the rest of the environment still fits.
+_MONTHS_AHEAD = 3
+_ONE_MINOR = ("transformers", "diffusers")  # programs copy and patch their insides, which each minor changes
 # Every other library wants a newer one of these, and takes it, save across this release or a major one.
 _BREAKS_ONLY_AT = {"huggingface_hub": "0.26.0"}
 
@@ -135,7 +135,8 @@ class Span:
             major, month = self._version(start).partition(".")[0], self._releases[start][1]
             for index in range(start + 1, end):
                 version, date = self._releases[index]
-                late = date > month + _MONTHS_AHEAD and "=" not in self._below(index)
+                far = self.library in _ONE_MINOR or date > month + _MONTHS_AHEAD
+                late = far and "=" not in self._below(index)
                 if self.library in _BREAKS_ONLY_AT:
                     late = version == _BREAKS_ONLY_AT[self.library]
                 if late or version.partition(".")[0] != major:

@@ -108,10 +108,11 @@ def _no_module(entry: LogEntry, frame: Frame | None, values: dict[str, str], by_
     return "missing-module"
 
 
-def _always_there(entry: LogEntry, module: str) -> bool:
+def _always_there(entry: LogEntry, module: str, by_library: bool) -> bool:
+    """A program may only have forgotten to import a submodule."""
     found = _WANTED.search(entry.text)
     span = found and history.find(module.partition(".")[0], f"{module}.{found[1]}")
-    return bool(span and span.everywhere and entry.error != "AttributeError")
+    return bool(span and span.everywhere and (by_library or entry.error != "AttributeError"))
 
 
 def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str | None:
@@ -167,13 +168,14 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
         module in sys.stdlib_module_names or module in groups()["often_hidden"]
     ):
         return "unknown-import"  # another release, or a file of the user's with that name
-    if _always_there(entry, module):
+    if _always_there(entry, module, by_library):
         values["module"] = top
         return "partial-install"
     if module.startswith("megatron.training") and found.re is _NO_MODULE:
         return "source-only"
     if by_library:
-        its_own = frame and frame.package == top and not lazy and found.re is not _NO_ATTRIBUTE
+        importing = frame and (found.re is not _NO_ATTRIBUTE or frame.function == "<module>")
+        its_own = frame and frame.package == top and not lazy and importing
         return "mixed-releases" if its_own and top in history.libraries() else "package-clash"
     own = "circular import" in entry.text or any(
         top in f.path.split("/") for f in entry.frames if f.package is None

@@ -17,23 +17,25 @@ _MANY_ARGUMENTS = 6
 # With no bound these come in today's release, which seldom suits older libraries, or an older torch.
 _WITH_EACH_OTHER = ("accelerate", "datasets", "diffusers", "liger_kernel", "peft", "transformers", "trl")
 _WITH_TORCH = ("deepspeed", "flash_attn", "torchao")
-_MONTHS_AFTER_A_LIBRARY, _MONTHS_AFTER_TORCH = 4, 9
+_MONTHS_AFTER_A_LIBRARY, _MONTHS_AFTER_TORCH = 3, 9
 
 
-def of_the_call(span: Span) -> Span:
-    """The releases that suit a call with a dropped argument.
+def of_the_caller(span: Span) -> Span:
+    """The releases that suit code which uses a dropped argument or member.
 
     A call stops at the first such argument. It will fail again where the function, shortly before it dropped this one,
-    dropped many others or began to require a new one.
+    dropped many others or began to require a new one. A member that has got a private twin is only a stand-in.
     """
     function, bracket, _ = span.key.partition("(")
-    if not bracket or not span.gone:
+    if span.key[0] != ":" or not span.gone:
         return span
     start, end = span.run
-    others = history.matching(span.library, rf"{re.escape(function)}\(!?\w+")
+    others = history.matching(span.library, rf"{re.escape(function)}\(!?\w+") if bracket else []
     dropped = Counter(run[1] for one in others if "!" not in one.key for run in one.runs)
     breaks = [release for release, count in dropped.items() if count >= _MANY_ARGUMENTS]
     breaks += [one.run[0] for one in others if "!" in one.key]
+    if not bracket and (twin := history.find(span.library, span.key.replace(".", "._"))):
+        breaks.append(twin.run[0])
     since = history.month(span.library, end) - _DEPRECATED_FOR
     late = [one for one in breaks if start < one < end and history.month(span.library, one) >= since]
     return Span(span.library, span.key, ((start, min(late, default=end)),))
@@ -41,9 +43,11 @@ def of_the_call(span: Span) -> Span:
 
 def _of_the_time(name: str, dated: Mapping[str, Release]) -> Requirement | None:
     library = history.library_of(name) or ""
-    others = ("torch",) if library in _WITH_TORCH else _WITH_EACH_OTHER if library in _WITH_EACH_OTHER else ()
-    months = _MONTHS_AFTER_TORCH if library in _WITH_TORCH else _MONTHS_AFTER_A_LIBRARY
+    others = _WITH_EACH_OTHER if library in (*_WITH_EACH_OTHER, "deepspeed") else ()
     time = max((dated[one].month for one in others if one in dated and one != library), default=None)
+    months = _MONTHS_AFTER_A_LIBRARY
+    if library in _WITH_TORCH and "torch" in dated and dated["torch"].month > (time or 0):
+        time, months = dated["torch"].month, _MONTHS_AFTER_TORCH
     if not time or (library in dated and dated[library].month >= time):
         return None
     releases = history.versions(name)

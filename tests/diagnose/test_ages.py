@@ -84,6 +84,9 @@ def test_a_version_that_the_log_states_goes_first():
         # The call would fail again just before the argument went.
         (raised(KEYWORD.format("LlamaRotaryEmbedding.forward", "seq_len")), "transformers", "4.37.2", "4.38.2"),
         (raised(KEYWORD.format("SFTTrainer.__init__", "tokenizer")), "trl", "0.12.2", "0.13.0 0.15.2"),
+        (raised("AttributeError: 'LlamaRotaryEmbedding' object has no attribute 'cos_cached'"), "transformers", "4.37.2", "4.38.1"),
+        (traceback("ImportError: DeepSpeed is not available => install it using `pip3 install deepspeed`", WRAP), "deepspeed", "0.17.2", "0.14.0 0.18.0"),
+        (raised("KeyError: 'qwen3'", "transformers/models/auto/configuration_auto.py __getitem__ raise KeyError(key)"), "transformers", "4.51.3", "4.50.3 4.52.1"),
         # An older trainer cannot take the arguments that a newer transformers passes.
         (raised(KEYWORD.format("ORPOTrainer.__init__", "tokenizer")), "transformers", "4.45.2", "4.46.3"),
         (raised(KEYWORD.format("SFTTrainer.__init__", "tokenizer")), "transformers", "4.57.6", "5.0.0"),
@@ -115,6 +118,14 @@ def test_a_release_that_has_the_argument_is_not_blamed():
 def test_a_pin_that_the_release_already_meets_is_not_printed():
     assert explain(traceback("KeyError: 'mrope'", WRAP)).pip is None
     assert explain(traceback("KeyError: 'mrope'", BUILD_4_33)).pip is not None
+
+
+@pytest.mark.parametrize(
+    ("python", "first"), [("3.12", "Make the environment with Python 3.10"), ("3.10", "Use a Python")]
+)
+def test_a_failed_build_on_a_new_python_names_an_older_one(python, first):
+    log = f"Using /e/lib/python{python}/site-packages/pip\nerror: subprocess-exited-with-error\nFailed building wheel for old"
+    assert explain(log).fix.startswith(first)
 
 
 def test_a_package_with_no_later_release_is_not_raised():
