@@ -17,7 +17,8 @@ _MOST_LINES = 8  # of one library
 _VAGUE = 4  # months between the first and the last of the releases that it may be
 
 
-def _module(frame: Frame) -> str:
+def module_of(frame: Frame) -> str:
+    """Its file, from the top of its package."""
     return f"/{frame.path}".rpartition(f"/{frame.package}/")[2]
 
 
@@ -31,7 +32,7 @@ def _function(frame: Frame) -> str:
 def _quoted(frame: Frame) -> dict[int, list[int]]:
     """Where each release has the line that a frame quotes."""
     sources = (frame.source, _PREFIXED.sub("", frame.source)) if frame.source else ()
-    found = (listings.numbers(str(frame.package), _module(frame), _function(frame), one) for one in sources)
+    found = (listings.numbers(str(frame.package), module_of(frame), _function(frame), one) for one in sources)
     return next(filter(None, found), {})
 
 
@@ -41,7 +42,7 @@ def _agreed(frames: Collection[Frame]) -> set[int]:
     fitting = [
         {release for release, places in numbers.items() if str(frame.line) in map(str, places)}
         for frame, exact in zip(frames, quoted, strict=True)
-        if (numbers := exact or listings.numbers(str(frame.package), _module(frame), _function(frame), ""))
+        if (numbers := exact or listings.numbers(str(frame.package), module_of(frame), _function(frame), ""))
     ]
     return set.intersection(*fitting) if any(quoted) or len(fitting) > 1 else set()
 
@@ -51,7 +52,7 @@ def read(entries: Iterable[LogEntry]) -> Ages:
     witnesses: defaultdict[str, dict[tuple[str, str], Frame]] = defaultdict(dict)
     for frame in (frame for entry in entries for frame in reversed(entry.frames)):
         library = frame.package or ""
-        if frame.line and listings.has(library, _module(frame)) and len(witnesses[library]) < _MOST_LINES:
+        if frame.line and listings.has(library, module_of(frame)) and len(witnesses[library]) < _MOST_LINES:
             witnesses[library][frame.path, frame.line] = frame
     return {
         library: [listings.releases(library)[index] for index in sorted(agreed)]
@@ -83,7 +84,7 @@ def within(ages: Ages, pin: Requirement) -> bool:
 def before_its_line(frame: Frame) -> str | None:
     """A requirement for the releases before a library's function got the line that a frame quotes."""
     library = frame.package or ""
-    having = listings.has(library, _module(frame)) and _quoted(frame)
+    having = listings.has(library, module_of(frame)) and _quoted(frame)
     if not having or not min(having):
         return None
     return f"{distribution(library)}<{listings.releases(library)[min(having)].version}"

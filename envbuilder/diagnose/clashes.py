@@ -74,6 +74,18 @@ def _now_required(entry: LogEntry) -> Clash | None:
     return None
 
 
+def _saved_setting(entry: LogEntry) -> Clash | None:
+    """A library has read its own file of settings, and handed one that it does not know to a constructor."""
+    call, frame = lookup.CALL.search(entry.text), next(reversed(frames.callers(entry)), None)
+    if not call or not call["argument"] or not frame or frame.package not in history.libraries():
+        return None
+    if not re.fullmatch(r"from_(?:yaml|json)_file", frame.function) or "cls(**" not in frame.source:
+        return None
+    cause = f"A file of {frame.package}'s settings has `{call['argument']}`, as another release of it writes."
+    advice = "Delete that key from the file, and any that fails after it. Or write the file again here."
+    return Clash("removed-api", cause, advice, (), in_place=False)
+
+
 def _taken_name(entry: LogEntry) -> Clash | None:
     found = _REGISTERED.search(entry.text)
     span = (
@@ -270,6 +282,7 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
             or _fewer_arguments(entry)
             or _more_arguments(entry)
             or subclasses.copied_loop(entry)
+            or _saved_setting(entry)
         )
     if _is_the_program(entry, span.library):
         return None

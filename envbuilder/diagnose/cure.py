@@ -225,7 +225,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     demanded = stated.merged([*demanded.values(), *requested])
     if not fitted and fault.in_place and not signature.rebuild and signature.kind != "partial-install":
         missing = fault.clash.missing[0] if fault.clash and fault.clash.missing else None
-        pins = vintage.suited(pins, missing, fault.ages, demanded)
+        pins = vintage.suited(pins, fault.entry, missing, fault.ages, demanded)
     pins = fitted.pins if fitted else {name: history.capped(one) for name, one in pins.items()}
     limits = stated.merged([*demanded.values(), *pins.values()])
     if clashing := [name for name in stated.contradictory(limits) if name in pins]:

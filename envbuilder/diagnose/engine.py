@@ -183,6 +183,9 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
     if signature.kind == "missing-package" and hit.values["module"] == "torch" and modules.being_built(plain):
         signature = signatures()["build-isolation"]
 
+    if entry and entry.error == "SyntaxError" and versions.before_f_strings(text):
+        signature = signatures()["python-2"]
+
     in_setup = signature.kind in _OF_A_SETUP and "/pip-" in str(entry and frames.raiser(entry))
     if (signature.kind in _OF_A_BUILD or in_setup) and modules.build_failed(plain):
         signature = signatures()["source-build-failed"]

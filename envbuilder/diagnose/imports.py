@@ -151,7 +151,13 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     if from_own_file or hidden or re.search(r"'\w+' is not a package|consider renaming", entry.text):
         return "own-module"
     hollow = "(unknown location)" in entry.text or "no attribute '__version__'" in entry.text
-    if hollow and module == top and is_package(module) and top != "megatron":
+    homemade = (
+        top in groups()["own"]
+        or _HOMEMADE.search(top)
+        or any(f"/{top}/" in f"/{f.path}" for f in entry.frames)
+    )
+    unlisted = "(unknown location)" in entry.text and not homemade
+    if hollow and module == top and (is_package(module) or unlisted) and top != "megatron":
         values["package"] = distribution(module) or ""
         return "empty-package"
     if found.re is _NO_MODULE and (kind := _no_module(entry, frame, values, by_library)):

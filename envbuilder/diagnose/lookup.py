@@ -46,12 +46,10 @@ OWNERS = (
 )
 _USUALLY_CALLED = {"FSDP": "FullyShardedDataParallel", "DDP": "DistributedDataParallel"}
 _DEEPSPEED_FIELD = re.compile(r"validation errors? for (DeepSpeed\w+) (\w+) [eE]xtra (?:fields|inputs)")
+_MODEL = r"For(?:CausalLM|ConditionalGeneration|\w+Classification)|LMHeadModel"
 # What a class of a model's own, or of a program's, inherits from, by how its name ends.
 _ANCESTORS = {
-    r"For(?:CausalLM|ConditionalGeneration|\w+Classification)|LMHeadModel": (
-        "PreTrainedModel",
-        "GenerationMixin",
-    ),
+    _MODEL: ("PreTrainedModel", "GenerationMixin"),
     r"Tokenizer(?:Fast)?": ("PreTrainedTokenizer", "PreTrainedTokenizerBase"),
     r"Model|ForCausalLM": ("LlamaModel", "LlamaPreTrainedModel"),  # for private methods alone
     r"Pipeline": ("DiffusionPipeline",),
@@ -193,9 +191,11 @@ def _member(entry: LogEntry) -> Span | None:
     return None
 
 
-def _passed_on(entry: LogEntry, argument: str) -> Span | None:
+def _passed_on(entry: LogEntry, call: re.Match[str]) -> Span | None:
     """A library's function hands on the arguments that it does not know. Another release would have taken this one."""
-    frame = next(reversed(frames.callers(entry)), None)
+    frame, argument = next(reversed(frames.callers(entry)), None), call["argument"]
+    if not frame and call["function"] == "__init__" and re.search(f"(?:{_MODEL})$", call["owner"] or ""):
+        return history.find("transformers", f":PreTrainedModel.from_pretrained({argument}")
     if not frame or not frame.package or (frame.source and "**" not in frame.source):
         return None
     function = frame.function.rpartition(".")[2]
@@ -214,7 +214,7 @@ def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
     for library in nearest_first(entry):
         if span := next(filter(None, (history.find(library, key) for key in keys)), None):
             return span
-    if span := _passed_on(entry, call["argument"]):
+    if span := _passed_on(entry, call):
         return span
     if call["owner"] or "_" not in call["argument"] or call["function"] == "forward":
         return None

@@ -125,5 +125,13 @@ def environment(text: str) -> str | None:
     return found[1] if found and not re.search(r"^/usr|\.local$|pip-build-env", found[1]) else None
 
 
+def before_f_strings(text: str) -> bool:
+    """Python 2 points at the closing quote of an f-string. Python 3 would point at the start of a token."""
+    place = text.find("SyntaxError: invalid syntax")
+    *_, source, caret, _ = ["", "", *text[max(place - 2000, 0) : max(place, 0)].replace("\r", "").split("\n")]
+    strings = re.finditer(r"""(?<![\w"'])f(["']).*?\1""", source)
+    return caret.count("^") == 1 and any(one.end() - 1 == caret.index("^") for one in strings)
+
+
 def on_windows(text: str) -> bool:
     return bool(re.search(r"\b[A-Za-z]:\\\\?\w|\\site-packages\\|\[WinError ", text))

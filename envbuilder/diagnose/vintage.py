@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from packaging.requirements import Requirement
 
-from envbuilder.diagnose import ages, history, listings, needs, stated
+from envbuilder.diagnose import ages, frames, history, listings, needs, stated
 from envbuilder.diagnose.ages import Ages
+from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Span
 from envbuilder.diagnose.listings import Release
 from envbuilder.diagnose.modules import distribution
@@ -55,6 +56,16 @@ def _of_the_time(name: str, dated: Mapping[str, Release]) -> Requirement | None:
     if not within or within[-1] == len(releases) - 1:
         return None
     return Requirement(f"{name}>={releases[within[0]]},<={releases[within[-1]]}")
+
+
+def _with_its_module(name: str, entry: LogEntry) -> Requirement | None:
+    """The releases up to the last that has the module through which the program entered the library."""
+    library, entered = history.library_of(name), frames.library_frames(entry)[:1]
+    if not library or [frame.package for frame in entered] != [library]:
+        return None
+    module = ages.module_of(entered[0]).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    span = history.find(library, f"{library}.{module}")
+    return Requirement(f"{name}=={history.versions(name)[span.run[1] - 1]}") if span and span.gone else None
 
 
 def _nearest_above(pin: Requirement, dated: Mapping[str, Release]) -> Requirement:
@@ -109,7 +120,11 @@ def _accepted(pin: Requirement, span: Span | None, known: Ages) -> list[Requirem
 
 
 def suited(
-    pins: Mapping[str, Requirement], span: Span | None, known: Ages, demanded: Mapping[str, Requirement]
+    pins: Mapping[str, Requirement],
+    entry: LogEntry,
+    span: Span | None,
+    known: Ages,
+    demanded: Mapping[str, Requirement],
 ) -> dict[str, Requirement]:
     """The pins, moved to suit the releases that a traceback shows. `span` is the name that was missing."""
     dated, found = ages.sure(known), list[Requirement]()
@@ -119,7 +134,7 @@ def suited(
         elif pin.specifier:
             found += _accepted(_nearest_above(pin, dated), span, known)
         else:
-            found.append(_of_the_time(name, dated) or pin)
+            found.append(_of_the_time(name, dated) or _with_its_module(name, entry) or pin)
     return stated.merged(found)
 
 

@@ -81,6 +81,9 @@ def test_a_version_that_the_log_states_goes_first():
         (traceback(KEYWORD.format("__init__", "use_flash_attention_2"), BUILD_4_33), "transformers", "4.34.1", "4.33.3 4.52.4"),
         (traceback(KEYWORD.format("Net.__init__", "dtype"), BUILD_4_51), "transformers", "4.56.2", "4.51.3"),
         (traceback("KeyError: 'TrainerControl'", "/job/loop.py 6 _inner_training_loop self._save_checkpoint(model, trial)", SAVE_4_45), "transformers", "4.44.2", "4.45.2"),
+        (KEYWORD.format("LlamaForCausalLM.__init__", "load_in_4bit"), "transformers", "4.30.2", "4.29.2 5.0.0"),
+        # An upgrade keeps the module that the program imports.
+        (raised("NameError: name 'x' is not defined", "verl/workers/fsdp_workers.py <module> x()", top="import verl.workers.fsdp_workers"), "verl", "0.7.1", "0.9.1"),
         # The call would fail again just before the argument went.
         (raised(KEYWORD.format("LlamaRotaryEmbedding.forward", "seq_len")), "transformers", "4.37.2", "4.38.2"),
         (raised(KEYWORD.format("SFTTrainer.__init__", "tokenizer")), "trl", "0.12.2", "0.13.0 0.15.2"),

@@ -339,3 +339,30 @@ def test_a_table_that_is_filled_on_import_rules_out_no_environment():
 )
 def test_the_line_that_explains_is_chosen(log, kind):
     assert explain(log).kind == kind
+
+
+@pytest.mark.parametrize(("column", "kind"), [(20, "python-2"), (4, "program-error"), (10, "program-error")])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_python_2_is_told_by_where_it_points(column, kind, end):
+    lines = [
+        '  File "train.py", line 3',
+        '    print(f"{steps}!")',
+        f"{' ' * column}^",
+        "SyntaxError: invalid syntax",
+    ]
+    assert explain(end.join(lines)).kind == kind
+
+
+@pytest.mark.parametrize(("module", "installed"), [("coqpit", True), ("my_utils", False)])
+def test_a_folder_with_no_code_is_the_environments_unless_its_name_is_the_programs(module, installed):
+    diagnosis = explain(raised(f"ImportError: cannot import name 'Base' from '{module}' (unknown location)"))
+    assert (diagnosis.blame == "environment") is installed
+
+
+def test_a_setting_that_another_release_saved():
+    error = "TypeError: __init__() got an unexpected keyword argument 'gpu_ids'"
+    diagnosis = explain(
+        raised(error, "accelerate/commands/config/config_args.py from_yaml_file return cls(**config_dict)")
+    )
+    assert (diagnosis.blame, diagnosis.pip, diagnosis.command) == ("environment", None, None)
+    assert "`gpu_ids`" in diagnosis.cause
