@@ -63,10 +63,11 @@ NEIGHBOURS = """
 PRIVATE_LAYOUT = ("httpx", "huggingface_hub", "openai", "skimage", "sklearn")
 # Programs pass another class in place of these, so all that they have is kept, and not only what changed.
 KEPT_WHOLE = (":SFTConfig", ":DPOConfig")
-# These import their parts on first use. Nearly every program that trains uses the following.
+# These do not import all their parts at once. Nearly every program that trains uses the following.
 MAIN_PARTS = {
     "diffusers": ("modeling_utils", "models.modeling_utils", "pipeline_utils", "pipelines.pipeline_utils"),
     "transformers": ("modeling_utils", "trainer"),
+    "torchtune": ("training",),
     "trl": ("trainer.utils", "trainer.sft_trainer"),
 }
 # Their patch releases change names. Of the others, a minor's first is read, and its last of each month.

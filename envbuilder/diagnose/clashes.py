@@ -307,10 +307,11 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         and span.library == "peft"
         and any(f.function == "from_pretrained" for f in entry.frames[-2:])
     ):
-        key = span.key.partition("(")[2]
         cause = f"The adapter was saved by an older peft, with a setting that went in {span.gone}."
+        same = history.matching("peft", re.escape(span.key.partition("(")[0]) + r"\(\w+")
+        keys = " and ".join(f"`{one.key.partition('(')[2]}`" for one in same if one.gone == span.gone)
         return (
-            Clash("removed-api", cause, f"Delete `{key}` from its adapter_config.json.", ()) if key else None
+            Clash("removed-api", cause, f"Delete {keys} from its adapter_config.json.", ()) if keys else None
         )
     if either := subclasses.either_way(entry, span):
         return either

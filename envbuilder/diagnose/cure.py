@@ -107,6 +107,15 @@ def _already_met(fault: Fault, log: str) -> str | None:
     return None
 
 
+def _with_its_names(package: str, entry: LogEntry) -> Requirement:
+    """A missing package, in a release that still has what the failing line imports from it."""
+    module, names = re.findall(r"^(?:from|import) ([\w.]+)(?: import (.*))?|$", frames.last_source(entry))[0]
+    keys = [module, *(f"{module}.{name}" for name in re.findall(r"(?<!as )\b\w+", names))]
+    spans = (history.find(history.library_of(package) or "", key) for key in keys)
+    gone = [Requirement(span.having()) for span in spans if span and span.gone]
+    return stated.merged([Requirement(package), *gone])[package]
+
+
 def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Requirement], bool]:
     """What to install, and whether a new environment needs it too. The log's own word goes first."""
     # One package's wish for numpy 2 would break the others that were compiled for numpy 1.
@@ -125,7 +134,7 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
         return stated.merged([nearest]), True
     absent = fault.signature.kind in _ABSENT
     missing = modules.distribution(fault.values["module"].replace("-", "_")) if absent else None
-    return said or stated.merged([Requirement(missing)] if missing else []), True
+    return said or stated.merged([_with_its_names(missing, fault.entry)] if missing else []), True
 
 
 def _with_neighbours(
@@ -198,6 +207,11 @@ def _fitted(
     return fit.choose(there, pins, fault.clash.missing if fault.clash else None, seen, demanded, python)
 
 
+def _only_the_message_says(fault: Fault, pins: Mapping[str, Requirement]) -> bool:
+    known = fault.pins or _own_pins(fault) or any(one.specifier for one in pins.values())
+    return not known and fault.signature.kind in ("version-requirement", "unsupported-release", *_ABSENT)
+
+
 def _older_python(fault: Fault, python: str) -> str | None:
     """The usual reason for a build from source, on a Python that many pinned releases have no wheel for."""
     signature = fault.signature
@@ -217,6 +231,10 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     if older := _older_python(fault, shown.get("python", "")):
         return Cure(instead=older)
     pins, lasting = _pins(fault, demanded)
+    if stated.from_elsewhere(fault.entry.text) and _only_the_message_says(fault, pins):
+        return Cure(
+            instead="Run the `pip install` line that the message gives. PyPI's package is not that one."
+        )
     fitted = _fitted(fault, pins, demanded, log, shown.get("python", "")) if suggest else None
     requested = [refusals.collected(log, name) for name in pins if signature.kind in _ABSENT]
     if suggest and signature.kind in _ABSENT:
@@ -226,7 +244,10 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     if not fitted and fault.in_place and not signature.rebuild and signature.kind != "partial-install":
         missing = fault.clash.missing[0] if fault.clash and fault.clash.missing else None
         pins = vintage.suited(pins, fault.entry, missing, fault.ages, demanded)
-    pins = fitted.pins if fitted else {name: history.capped(one) for name, one in pins.items()}
+    near = {
+        name: vintage.for_torch(history.capped(one), shown.get("torch", "")) for name, one in pins.items()
+    }
+    pins = fitted.pins if fitted else near
     limits = stated.merged([*demanded.values(), *pins.values()])
     if clashing := [name for name in stated.contradictory(limits) if name in pins]:
         return Cure(instead=refusals.conflict(log, limits[clashing[0]]))

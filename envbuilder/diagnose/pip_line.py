@@ -19,7 +19,9 @@ _NEAR_TORCH = (
     "unsloth",
     "unsloth-zoo",
 )  # like those built for one torch, they must suit this one
-_WITH_TORCH = "torch, torchvision, torchaudio and xformers"
+_WITH_TORCH = "torch, torchvision, torchaudio, xformers and vllm"
+_TORCHAUDIO = "torchaudio!=2.11.0"  # that release names no torch, so pip would take it for any older one
+_FOLLOWERS = rf"s/^(torchvision|xformers|vllm)==.*/\1/p; s/^torchaudio==.*/{_TORCHAUDIO}/p"
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Environment:
         return Line(f"{_pip('--force-reinstall', '--no-deps', *options)} {_installed(f'{pattern}==.*')}")
 
     def for_this_torch(self, *words: str) -> Line:
+        if not self.torch.startswith("2.12."):  # which loads no other
+            words = tuple(_TORCHAUDIO if word == "torchaudio" else word for word in words)
         if self.torch:
             return Line(_pip(*words, f"torch=={self.torch}"))
         if self.windows:
@@ -118,5 +122,5 @@ class Environment:
             return Line(
                 note=f"Take {words[0]} from PyTorch's index for your CUDA, and move {_WITH_TORCH} together. {again}"
             )
-        followers = _installed("(torchvision|torchaudio|xformers)")
+        followers = f"$(pip list --format=freeze | sed -nE '{_FOLLOWERS}')"
         return Line(f"{_pip(*words)} {followers}", f"The line moves {_WITH_TORCH} together. {again}")

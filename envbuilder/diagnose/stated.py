@@ -141,6 +141,12 @@ def asked(message: str) -> dict[str, Requirement]:
     return merged(named)
 
 
+def from_elsewhere(message: str) -> bool:
+    """Whether the first `pip install` that an error gives is of a repository or a file, and so not PyPI's package."""
+    first = re.search(r"pip3? install ((?:(?!pip3? install)[^`]){0,120})", message[:5000])
+    return bool(first and re.search(r"\bgit\+|@ ?(?:https?|file):", first[1]))
+
+
 def in_the_way(message: str) -> str | None:
     """The package that an error says to uninstall before another is installed."""
     found = re.search(rf"pip3? uninstall (?:-y )?({NAME})\W.{{0,40}}pip3? install ({NAME})", message[:5000])

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from envbuilder.diagnose import ages, frames, history, listings, needs, stated
 from envbuilder.diagnose.ages import Ages
@@ -136,6 +137,19 @@ def suited(
         else:
             found.append(_of_the_time(name, dated) or _with_its_module(name, entry) or pin)
     return stated.merged(found)
+
+
+def for_torch(pin: Requirement, torch: str) -> Requirement:
+    """Without the last releases of a range, if they could not be imported with the log's torch and others could."""
+    library = history.library_of(pin.name)
+    if not torch or not library or library in history.FOLLOW_TORCH or not pin.specifier:
+        return pin
+    releases, at = history.versions(pin.name), history.index("torch", Version(torch))
+    within = [n for n, version in enumerate(releases) if version in pin.specifier]
+    good = [n for n in within if not needs.unmet(library, "torch", n, at)]
+    if not good or good[-1] == within[-1]:
+        return pin
+    return stated.merged([pin, Requirement(f"{pin.name}<={releases[good[-1]]}")])[pin.name]
 
 
 def torch_with(triton: Span) -> str | None:

@@ -180,3 +180,46 @@ def test_a_tool_that_an_isolated_build_lacks_needs_the_isolation_off():
 def test_a_name_that_waits_for_another_package_lowers_nothing():
     log = raised("ImportError: cannot import name 'DummyOptim' from 'accelerate.utils'")
     assert explain(log).pip == "pip install --upgrade deepspeed"
+
+
+def test_the_torchaudio_that_names_no_torch_is_never_left_to_pip():
+    mismatch = "OSError: /e/torchaudio/lib/libtorchaudio.so: undefined symbol: _ZN2at4_ops9fft_irfft4call"
+    assert given(mismatch) == ["install", "--upgrade", "torchaudio!=2.11.0", "torch==2.4.1"]
+    assert given(f"torch==2.12.1\n{mismatch}") == ["install", "--upgrade", "torchaudio", "torch==2.12.1"]
+    listed = "torch==2.1.2\ntorchaudio==2.1.2\nvllm==0.3.3\nvllm-flash-attn==2.5.9\nxformers-more==1"
+    assert given(raised(NEWER_TORCH), listed)[-2:] == ["torchaudio!=2.11.0", "vllm"]
+
+
+@pytest.mark.parametrize(
+    "source", ["git+https://example.org/fork.git", "https://example.org/fork.whl", "git+"]
+)
+def test_a_fork_is_not_taken_from_pypi(source):
+    error = (
+        f"ImportError: Please install axolotl's fork using `pip install \"cut-cross-entropy[all] @ {source}"
+    )
+    diagnosis = explain(raised(error, "tool/a.py check raise ImportError("))
+    assert (diagnosis.blame, diagnosis.pip, diagnosis.command) == ("environment", None, None)
+    assert "line that the message gives" in diagnosis.fix
+
+
+def test_a_missing_package_comes_with_the_names_that_the_line_imports():
+    error = "ModuleNotFoundError: No module named 'mmcv'"
+    assert given(raised(error, top="from mmcv import Config"))[-1] == "mmcv-full<2.0.0"
+    assert given(raised(error, top="import mmcv"))[-1] == "mmcv"
+
+
+def test_an_upgrade_stays_within_what_the_logs_torch_can_import():
+    error = "AttributeError: module 'torchtune.models.llama3' has no attribute 'lora_llama3_70b'"
+    assert given(f"torch==2.2.2\n{error}")[1] == "torchtune>=0.2.0,<=0.2.1"
+    assert given(f"torch==2.4.1\n{error}")[1] == "torchtune>=0.2.0,<0.4.0"
+
+
+def test_windows_is_not_told_to_use_apt():
+    log = 'error: Microsoft Visual C++ 14.0 or greater is required. Get it with "Microsoft C++ Build Tools"'
+    assert explain(log).fix.startswith("Install Microsoft's C++ Build Tools")
+
+
+def test_every_setting_that_went_from_an_adapter_is_named():
+    error = "TypeError: LoraConfig.__init__() got an unexpected keyword argument 'enable_lora'"
+    fix = explain(raised(error, "peft/config.py from_pretrained config = config_cls(**kwargs)")).fix
+    assert "`enable_lora` and `merge_weights`" in fix
