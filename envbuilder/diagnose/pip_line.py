@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
-from envbuilder.diagnose import history, modules, needs, stated
+from envbuilder.diagnose import audio, history, modules, needs, stated
 
 _NEAR_TORCH = (
     "bitsandbytes",
@@ -20,8 +20,6 @@ _NEAR_TORCH = (
     "unsloth-zoo",
 )  # like those built for one torch, they must suit this one
 _WITH_TORCH = "torch, torchvision, torchaudio, xformers and vllm"
-_TORCHAUDIO = "torchaudio!=2.11.0"  # that release names no torch, so pip would take it for any older one
-_FOLLOWERS = rf"s/^(torchvision|xformers|vllm)==.*/\1/p; s/^torchaudio==.*/{_TORCHAUDIO}/p"
 
 
 @dataclass(frozen=True)
@@ -78,13 +76,16 @@ class Environment:
         return Line(f"{_pip('--force-reinstall', '--no-deps', *options)} {_installed(f'{pattern}==.*')}")
 
     def for_this_torch(self, *words: str) -> Line:
-        if not self.torch.startswith("2.12."):  # which loads no other
-            words = tuple(_TORCHAUDIO if word == "torchaudio" else word for word in words)
+        others, sound = [word for word in words if word != audio.NAME], audio.NAME in words
         if self.torch:
-            return Line(_pip(*words, f"torch=={self.torch}"))
+            torch = f"torch=={self.torch}"
+            return Line(_pip(*others, *[audio.beside({"torch": Requirement(torch)})] * sound, torch))
         if self.windows:
-            return Line(note=f"Run `{_pip(*words)} torch==VERSION`, with the version of the installed torch.")
-        return Line(f"{_pip(*words)} {_installed('torch==[^+]*')}")
+            note = f"Run `{_pip(*words)} torch==VERSION`, with the version of the installed torch."
+            return Line(note=note + f" Give {audio.NAME} the version that pytorch.org lists for it." * sound)
+        return Line(
+            " ".join([_pip(*others), *[audio.beside_the_installed()] * sound, _installed("torch==[^+]*")])
+        )
 
     def install(self, pins: Mapping[str, Requirement], options: list[str]) -> Line:
         words = [stated.spelled(one) for one in pins.values()]
@@ -105,7 +106,7 @@ class Environment:
         if not self.python and needed > 8:
             note = f"That needs Python 3.{needed} or later."
         if any(name in pins and pins[name].specifier for name in ("torch", "torchvision", "torchaudio")):
-            return self._another_torch(words)
+            return self._another_torch(words, pins)
         if "mmcv" in pins and bounded and _only_below(pins["mmcv"], "2.0.0"):
             words = [re.sub("^mmcv", "mmcv-full", word) for word in words]
             note = "Before 2.0, the mmcv with compiled ops is mmcv-full: uninstall mmcv first."
@@ -116,11 +117,12 @@ class Environment:
             note += " vllm brings its own torch: compile flash-attn and the like again if that changes."
         return Line(_pip(*options, *words, *_companions(pins)), note.strip())
 
-    def _another_torch(self, words: list[str]) -> Line:
+    def _another_torch(self, words: list[str], pins: Mapping[str, Requirement]) -> Line:
         again = "Compile flash-attn, apex and the like again afterwards."
         if self.windows:
             return Line(
                 note=f"Take {words[0]} from PyTorch's index for your CUDA, and move {_WITH_TORCH} together. {again}"
             )
-        followers = f"$(pip list --format=freeze | sed -nE '{_FOLLOWERS}')"
+        script = rf"s/^(torchvision|xformers|vllm)==.*/\1/p; s/^{audio.NAME}==.*/{audio.beside(pins)}/p"
+        followers = f"$(pip list --format=freeze | sed -nE '{script}')"
         return Line(f"{_pip(*words)} {followers}", f"The line moves {_WITH_TORCH} together. {again}")

@@ -3,6 +3,8 @@
 import subprocess
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from envbuilder.diagnose import explain
 from tests.diagnose.test_reasoning import raised
@@ -182,12 +184,30 @@ def test_a_name_that_waits_for_another_package_lowers_nothing():
     assert explain(log).pip == "pip install --upgrade deepspeed"
 
 
-def test_the_torchaudio_that_names_no_torch_is_never_left_to_pip():
-    mismatch = "OSError: /e/torchaudio/lib/libtorchaudio.so: undefined symbol: _ZN2at4_ops9fft_irfft4call"
-    assert given(mismatch) == ["install", "--upgrade", "torchaudio!=2.11.0", "torch==2.4.1"]
-    assert given(f"torch==2.12.1\n{mismatch}") == ["install", "--upgrade", "torchaudio", "torch==2.12.1"]
+@pytest.mark.parametrize("shown", [False, True])
+@pytest.mark.parametrize(
+    ("torch", "taken"),
+    [("1.13.1", "0.13.1"), ("2.0.1", "2.0.2"), ("2.4.1", "2.4.1"),
+     ("2.11.0", "2.11.0"), ("2.12.1", "2.11.0"), ("2.15.0", "2.11.1")],
+)  # fmt: skip
+def test_pip_is_left_the_torchaudio_of_the_installed_torch(torch, taken, shown):
+    log = "OSError: /e/torchaudio/lib/libtorchaudio.so: undefined symbol: _ZN2at4_ops9fft_irfft4call"
+    *_, wanted, kept = given(f"torch=={torch}\n" * shown + log, listed=f"torch=={torch}+cu121")
+    # What the releases declare: 2.11.0 names no torch.
+    declared = {
+        "0.13.1": "==1.13.1",
+        "2.0.2": "==2.0.1",
+        "2.4.1": "==2.4.1",
+        "2.11.0": "",
+        "2.11.1": ">=2.11",
+    }
+    offered = [one for one, needs in declared.items() if torch in SpecifierSet(needs)]
+    assert (list(Requirement(wanted).specifier.filter(offered))[-1], kept) == (taken, f"torch=={torch}")
+
+
+def test_a_torch_that_moves_takes_its_own_torchaudio_and_vllm():
     listed = "torch==2.1.2\ntorchaudio==2.1.2\nvllm==0.3.3\nvllm-flash-attn==2.5.9\nxformers-more==1"
-    assert given(raised(NEWER_TORCH), listed)[-2:] == ["torchaudio!=2.11.0", "vllm"]
+    assert given(raised(NEWER_TORCH), listed)[1:] == ["torch>=2.2.0,<2.4.0", "torchaudio<=2.3.1", "vllm"]
 
 
 @pytest.mark.parametrize(

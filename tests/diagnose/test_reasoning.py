@@ -366,3 +366,16 @@ def test_a_setting_that_another_release_saved():
     )
     assert (diagnosis.blame, diagnosis.pip, diagnosis.command) == ("environment", None, None)
     assert "`gpu_ids`" in diagnosis.cause
+
+
+def test_a_library_that_misses_an_attribute_of_a_compiled_class_is_of_another_release():
+    error = "AttributeError: 'torch._C._distributed_c10d.ProcessGroup' object has no attribute 'options'"
+    assert explain(raised(error, "deepspeed/a.py backend group.options")).blame == "environment"
+    assert explain(raised(error, top="group.options")).blame == "code"
+
+
+def test_transformers_slips_below_a_models_own_code():
+    model = "/h/modules/transformers_modules/net/modeling.py __init__ self.post_init()"
+    below = [f"transformers/modeling_utils.py {name} self.step()" for name in ("post_init", "prepare", "tie")]
+    error = "AttributeError: 'Net' object has no attribute 'ties'"
+    assert explain(raised(error, model, *below)).kind == "outdated-model-code"
