@@ -10,10 +10,11 @@ from envbuilder.matrix import load_matrix
 from envbuilder.matrix.versions import minor
 
 NAME = "torchaudio"
+_VERSION = re.compile(r"\d+(?:\.\d+)*")
 
 
 def _stacks() -> list[dict[str, str]]:
-    """Each torch with its companions, as specifiers, the newest first."""
+    """Each torch with its companions, as specifiers, the newest first. A site's matrix may give none."""
     catalog = load_matrix().catalog
     stacks = (
         {
@@ -29,10 +30,12 @@ def beside(pins: Mapping[str, Requirement]) -> str:
     """No newer than that of the newest torch that the pins allow. Older ones name their torch."""
 
     def allowed(stack: dict[str, str]) -> bool:
-        return all(stack[name].strip("<>=.*") in pins[name].specifier for name in stack if name in pins)
+        named = ((name, one) for name in stack if name in pins for one in _VERSION.findall(stack[name])[:1])
+        return all(version in pins[name].specifier for name, version in named)
 
     stacks = _stacks()
-    return NAME + re.sub(r"^==(?=[\d.]+$)", "<=", next(filter(allowed, stacks), stacks[-1])[NAME])
+    nearest = [*filter(allowed, stacks), *stacks[-1:], {NAME: ""}][0]
+    return NAME + re.sub(r"^==(?=[\d.]+$)", "<=", nearest[NAME])
 
 
 def beside_the_installed() -> str:
@@ -41,6 +44,8 @@ def beside_the_installed() -> str:
     for stack in _stacks():
         if exact := re.fullmatch(r"==([\d.]+)", stack[NAME]):
             minors[exact[1]].add(minor(stack["torch"].removeprefix("==")))
-    release, served = max(minors.items(), key=lambda item: len(item[1]))
+    release, served = max(minors.items(), key=lambda item: len(item[1]), default=("", set()))
+    if len(served) < 2:
+        return NAME
     asks = f"pip list --format=freeze | grep -qE '^torch==({'|'.join(sorted(served))})[.]'"
     return f"{NAME}$({asks} && echo == || echo '!='){release}"

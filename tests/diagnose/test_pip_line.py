@@ -6,7 +6,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from envbuilder.diagnose import explain
+from envbuilder.diagnose import audio, explain
 from tests.diagnose.test_reasoning import raised
 
 LISTED = "flash_attn==2.5.8\ntorch==2.4.1+cu121\ntorchmetrics==1.4.0\ntorchvision==0.19.1\ntrl==0.9.6"
@@ -203,6 +203,11 @@ def test_pip_is_left_the_torchaudio_of_the_installed_torch(torch, taken, shown):
     }
     offered = [one for one, needs in declared.items() if torch in SpecifierSet(needs)]
     assert (list(Requirement(wanted).specifier.filter(offered))[-1], kept) == (taken, f"torch=={torch}")
+
+
+def test_a_matrix_that_gives_no_torchaudio_leaves_it_to_pip(monkeypatch):
+    monkeypatch.setattr("envbuilder.matrix.catalog.Catalog.column", lambda *_: "")
+    assert audio.beside({"torch": Requirement("torch<2.4")}) == audio.beside_the_installed() == "torchaudio"
 
 
 def test_a_torch_that_moves_takes_its_own_torchaudio_and_vllm():
