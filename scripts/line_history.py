@@ -9,17 +9,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import partial
 from itertools import groupby
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
 from released_files import releases, sources
 
-from envbuilder.diagnose import history
 from envbuilder.diagnose.listings import FOLDER, UNQUOTED, mark
 
 SINCE = "2021-06"
@@ -102,38 +98,18 @@ def weave(woven: list[Line], lines: list[str], release: int) -> list[Line]:
     return [line for n in range(len(woven) + 1) for line in (*added.get(n, ()), *woven[n : n + 1])]
 
 
-def required(metadata: str) -> Iterator[str]:
-    """The limits on libraries that have a history."""
-    for text in re.findall(r"(?m)^Requires-Dist: (.*)", metadata):
-        with suppress(InvalidRequirement):
-            one = Requirement(text)
-            name = canonicalize_name(one.name)
-            linux = {"extra": "", "python_version": "3.10", "python_full_version": "3.10.0"}
-            optional = "extra" in str(one.marker)
-            if (
-                one.specifier
-                and history.library_of(name)
-                and (optional or not one.marker or one.marker.evaluate(linux))
-            ):
-                yield f"={name}{one.specifier}"
-
-
 def write(index: str, library: str) -> None:
     files, wanted = (
         releases(index, library, SINCE),
         re.compile(rf"(?x){library}/((?:{MODULES[library]})\.py)"),
     )
     modules: defaultdict[str, list[Line]] = defaultdict(list)
-    limits: defaultdict[str, int] = defaultdict(int)
     last: dict[str, object] = {}
     for number, (version, file) in enumerate(files.items()):
         print(library, version, file=sys.stderr)
         before, last = last, {}
         for path, change, read in sources(file):
-            if re.fullmatch(r"PKG-INFO|[^/]+\.dist-info/METADATA", path):
-                for limit in required(read().decode(errors="replace")):
-                    limits[limit] |= 1 << number
-            elif found := wanted.fullmatch(path):
+            if found := wanted.fullmatch(path):
                 last[name := found[1]] = change
                 if before.get(name) != change:
                     modules[name] = weave(modules[name], [*marks(read().decode(errors="replace"))], number)
@@ -144,10 +120,6 @@ def write(index: str, library: str) -> None:
     for name, woven in sorted(modules.items()):
         runs = groupby(woven, lambda line: f"{line.first}-{line.end}:")
         rows.append(" ".join([name, *(key + "".join(one.mark for one in run) for key, run in runs)]))
-    for limit, bits in sorted(limits.items()):
-        rows.append(
-            " ".join([limit, *(f"{m.start()}-{m.end()}" for m in re.finditer("1+", f"{bits:b}"[::-1]))])
-        )
     FOLDER.mkdir(exist_ok=True)
     (FOLDER / f"{library}.xz").write_bytes(lzma.compress("\n".join([*rows, ""]).encode()))
 

@@ -11,17 +11,22 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 from python_names import Class, Module, loaded, members, prefixes, read_module, visible
 from released_files import releases, sources
 
 from envbuilder.diagnose.history import FOLDER, matching
+from envbuilder.diagnose.modules import distribution, groups
 
-SINCE = defaultdict(lambda: "2019", torch="2018", deepspeed="2021-06")
+SINCE = defaultdict(lambda: "2019", torch="2018", networkx="2018", deepspeed="2021-06")
 SINCE["huggingface_hub"] = "2022-09-28"  # its older releases list no names
 SINCE["lightning"] = "2022-10"  # the name was another project's
 # While a library has this function, its decorators accept the old argument wherever the new one is taken.
@@ -58,7 +63,11 @@ NEIGHBOURS = """
     flax gsplat litgpt mlx_lm nerfstudio optax
     albucore dill fla funasr llamafactory lycoris mergekit modelscope ray
     torchcodec typeguard tyro xgrammar
+    composer diffsynth faster_whisper flashinfer gensim k_diffusion lighteval llmcompressor
+    math_verify megatron mmdet3d mmpretrain onnx pyannote setfit tianshou torchrl werkzeug
 """.split()  # noqa: SIM905
+DISTANT = groups()["distant"]
+ALL = (*LIBRARIES, *NEIGHBOURS, *DISTANT)
 # Their public classes are defined in private modules.
 PRIVATE_LAYOUT = ("httpx", "huggingface_hub", "openai", "skimage", "sklearn")
 # Programs pass another class in place of these, so all that they have is kept, and not only what changed.
@@ -73,7 +82,7 @@ MAIN_PARTS = {
 # Their patch releases change names. Of the others, a minor's first is read, and its last of each month.
 EVERY_RELEASE = ("albucore", "deepspeed", "qwen_vl_utils", "vllm", "xformers")
 _SOURCE = re.compile(
-    r"(?!.*/(?:tests?|testing|include|third_party)/|.*/(?:modular|convert|dummy)_)\w+/[\w/]+\.pyi?"
+    r"(?!.*/(?:tests?|testing|include|third_party)/|(?:transformers|diffusers)/.*/(?:modular|convert|dummy)_)\w+/[\w/]+\.pyi?"
 )
 # As libraries spell them in `is_..._available`. Others, such as transformers, are seldom the ones that are missing.
 _OPTIONAL = ("bnb", "bnb_4bit", "bitsandbytes", "deepspeed", "diffusers")
@@ -92,7 +101,7 @@ def keys(modules: dict[str, Module], main: Callable[[str], object]) -> Iterator[
     classes: dict[str, Class] = {}
     packages = {name.rpartition(".")[0] for name in modules} | {n for n in modules if not modules[n].names}
     for name, module in sorted(modules.items(), key=lambda item: -item[0].count(".")):  # the shallowest wins
-        yield name
+        yield from prefixes(name)  # a folder needs no __init__.py to be imported
         names = visible(modules, name, seen) if main(name) or name in packages else module.names
         if not (name.endswith(".models") and len(names) > 1000):  # the top level repeats these
             yield from (f"{name}.{one}" for one in names if not one.startswith("__"))
@@ -124,10 +133,30 @@ def imports(library: str, modules: dict[str, Module]) -> Iterator[str]:
     yield from (f"!{name}" for name in loaded(modules, roots) if name.partition(".")[0] in others)
 
 
+def required(metadata: str) -> Iterator[str]:
+    """A release's limits on the libraries that have a history."""
+    known = set(map(distribution, ALL))
+    linux = {"extra": "", "python_version": "3.10", "python_full_version": "3.10.0"}
+    for text in re.findall(r"(?m)^Requires-Dist: (.*)", metadata):
+        with suppress(InvalidRequirement):
+            one = Requirement(text)
+            name, optional = canonicalize_name(one.name), "extra" in str(one.marker)
+            if one.specifier and name in known and (optional or not one.marker or one.marker.evaluate(linux)):
+                yield f"{'~' if optional else '='}{name}{one.specifier}"
+
+
 def oldest_python(file: dict[str, Any]) -> str:
     """The minor number of the first Python 3 that a release accepts."""
     found = re.search(r"[>~]= ?3\.(\d+)", file.get("requires-python") or "")
     return found[1] if found else "0"
+
+
+def until_numpy_2(present: dict[str, int], versions: list[Version]) -> None:
+    """numpy 1.24 and 1.25 took the names that they deprecated out of the stub. They went on working until 2.0."""
+    late = [n for n, version in enumerate(versions) if Version("1.24") <= version < Version("2")]
+    for key, bits in present.items():
+        if re.fullmatch(r"numpy\.\w+", key) and bits >> (late[0] - 1) & 1:
+            present[key] |= sum(1 << n for n in late)
 
 
 def survey(index: str, library: str) -> tuple[str, dict[str, int]]:
@@ -148,14 +177,21 @@ def survey(index: str, library: str) -> tuple[str, dict[str, int]]:
         before, known, modules = known, {}, dict[str, Module]()
         for path, mark, read in sources(file):
             name = path.rpartition(".")[0].removesuffix("/__init__").replace("/", ".")
+            if re.fullmatch(r"PKG-INFO|[^/]+\.dist-info/METADATA", path):
+                for limit in required(read().decode(errors="replace")):
+                    present[limit] |= 1 << number
             if not (path.startswith(f"{library}/") and _SOURCE.fullmatch(path)):
                 continue
             if not (module := before.get((path, mark))):
                 package = path.rpartition("/")[0].replace("/", ".")
                 signatures = bool(main(name)) or (library in PRIVATE_LAYOUT and name.count(".") <= 2)
+                signatures = signatures and library not in DISTANT
                 module = read_module(read().decode(errors="replace"), package, others, signatures=signatures)
             known[path, mark] = module
-            if path.endswith(".py") or name not in modules:
+            if (twin := modules.get(name)) and (name == "numpy" or module.stubbed or twin.stubbed):
+                module = replace(module, names=module.names | module.imported | twin.names | twin.imported)
+                modules[name] = replace(module, stars=[*module.stars, *twin.stars])
+            elif path.endswith(".py") or not twin:
                 modules[name] = module
         renamed = [
             pair for name, pair in RENAMED.items() if any(name in one.names for one in modules.values())
@@ -166,6 +202,8 @@ def survey(index: str, library: str) -> tuple[str, dict[str, int]]:
                 *(key.removesuffix(new) + old for old, new in renamed if key.endswith(new)),
             ):
                 present[spelling] |= 1 << number
+    if library == "numpy":
+        until_numpy_2(present, list(files))
     return " ".join(
         f"{v}@{file['upload-time'][:7]}@{oldest_python(file)}" for v, file in files.items()
     ), present
@@ -174,23 +212,24 @@ def survey(index: str, library: str) -> tuple[str, dict[str, int]]:
 def changing(library: str, first_line: str, present: dict[str, int]) -> dict[str, int]:
     """The keys that came or went apart from their owner, and those owners.
 
-    Members and arguments count only in recent releases. The names near a library's top are all kept, so that one that
-    was always there can be told from one that never was.
+    The stack's members and arguments count only in recent releases. The names near a library's top are all kept, so
+    that one that was always there can be told from one that never was.
     """
-    start = "2021" if library in NEIGHBOURS else "2022-06"
+    start = "2019" if library in NEIGHBOURS else "2022-06"
     recent = sum(1 << n for n, one in enumerate(first_line.split()) if one.partition("@")[2] >= start)
     kept = {}
     for key, bits in present.items():
         owner = key.rpartition("(" if "(" in key else ".")[0]
         apart = bits ^ present.get(owner, bits)
-        if key[0] == "?":
+        if key[0] in "?=~":
             kept[key] = bits
             continue
         if key[0] == ":":
             wanted = bool(apart & recent and bits & recent) or owner in KEPT_WHOLE
         else:
             shallow = 0 < key.count(".") <= (2 if library in LIBRARIES else 1)
-            wanted = key[0] not in ">!" and bool(apart or shallow)
+            deep = library in DISTANT and key.count(".") > 3
+            wanted = key[0] not in ">!" and bool(apart or shallow) and not deep
         if wanted and owner in present:
             kept[key], kept[owner] = bits, present[owner]
     return kept
@@ -209,11 +248,11 @@ def of_others(present: dict[str, int], kept: dict[str, dict[str, int]]) -> dict[
 
 
 def main(index: str, *only: str) -> None:
-    chosen = only or (*LIBRARIES, *NEIGHBOURS)
+    chosen = only or ALL
     with ProcessPoolExecutor(4) as pool:
         surveys = dict(zip(chosen, pool.map(partial(survey, index), chosen), strict=True))
     kept = {library: changing(library, *found) for library, found in surveys.items()}
-    for library in {*LIBRARIES, *NEIGHBOURS} - kept.keys():
+    for library in set(ALL) - kept.keys():
         kept[library] = dict.fromkeys((span.key for span in matching(library, r"\w\S*")), 0)
     for library, (first_line, present) in surveys.items():
         rows = kept[library] | of_others(present, kept)

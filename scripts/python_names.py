@@ -23,6 +23,10 @@ _TAKEN_OUT = re.compile(r'\bkwargs\.pop\(\s*"(\w+)"')
 _ALIAS = re.compile(r"(?m)^([A-Z]\w+) = ([A-Z]\w+)$")
 _UNGUARDED = re.compile(r"(?m)^(?:from (\.*)([\w.]*) import (\([^)]*|[^#\n]*)|import ([\w.]+))")
 _LAZY = re.compile(r"(?m)^ *sys\.modules\[__name__\] = _LazyModule\(")
+_SERVES = re.compile(
+    r"(?m)^ *def __getattr__\((?!self)|__getattr__ = |Lazy\w*Module|lazy\w*\.attach|^ *sys\.modules\[__name__\]"
+)
+_NEVER_RUN = re.compile(r"(?:\w+\.)?TYPE_CHECKING|__name__ == '__main__'")
 _SERVED = re.compile(r'"(\w+)": ')
 _GUARD = re.compile(r"is_(\w+)_available\(\)")
 _RENAMED = re.compile(r"(?s)@deprecate_kwarg\(\s*(?:old_name=)?\"(\w+)\"(?=.*?def (\w+))")
@@ -43,6 +47,9 @@ class Module:
     optional: dict[str, str] = field(default_factory=dict)  # names that are there only with another package
     stars: list[str] = field(default_factory=list)
     exported: list[str] | None = None
+    gathers: bool = False  # it offers what the modules in its folder export, whatever it spells out
+    lazy: bool = False  # it may serve at run time what it imports for a type checker
+    stubbed: bool = False  # only its .pyi spells out what it offers
     uses: set[str] = field(default_factory=set)  # dotted names of other libraries
     loads: set[str] = field(default_factory=set)  # the imports under no `if` or `try`
     classes: dict[str, Class] = field(default_factory=dict)
@@ -108,6 +115,8 @@ def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
             module.names |= names
             if "__all__" in names and isinstance(node.value, ast.List | ast.Tuple):
                 module.exported = [str(v.value) for v in node.value.elts if isinstance(v, ast.Constant)]
+        elif isinstance(node, ast.If) and not module.lazy and _NEVER_RUN.fullmatch(ast.unparse(node.test)):
+            _take(node.orelse, module, package)
         else:
             if (
                 isinstance(node, ast.If)
@@ -122,7 +131,8 @@ def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
 
 def read_module(source: str, package: str, others: Collection[str], *, signatures: bool) -> Module:
     source = _DOCSTRING.sub('""', source)
-    module = Module(loads=set(_loads(source, package)))
+    module = Module(loads=set(_loads(source, package)), gathers="define_import_structure(_file)" in source)
+    module.lazy, module.stubbed = bool(_SERVES.search(source)), "attach_stub(" in source
     pieces = _STATEMENT.split(source)
     top, decorators = [], ""
     for piece in pieces:
@@ -167,7 +177,9 @@ def visible(modules: Mapping[str, Module], name: str, seen: dict[str, set[str]])
     if name not in seen:
         module = modules[name]
         seen[name] = names = module.names | module.imported
-        for star in filter(modules.__contains__, module.stars):
+        below = (one for one in modules if one.rpartition(".")[0] == name) if module.gathers else ()
+        gathered = [one for one in below if modules[one].exported or modules[one].gathers]
+        for star in filter(modules.__contains__, [*module.stars, *gathered]):
             public = modules[star].exported
             names.update(public or (one for one in visible(modules, star, seen) if one[0] != "_"))
     return seen[name]

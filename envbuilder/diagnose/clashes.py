@@ -4,86 +4,24 @@ import re
 
 from packaging.version import Version
 
-from envbuilder.diagnose import ages, frames, history, lookup, modules, needs, subclasses, versions, vintage
+from envbuilder.diagnose import (
+    ages,
+    calls,
+    frames,
+    history,
+    lookup,
+    modules,
+    needs,
+    subclasses,
+    versions,
+    vintage,
+)
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.history import Clash, Span
 
 _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
-_PLAIN_ARGUMENTS = re.compile(r"'(?:Seq2Seq)?TrainingArguments' object has no attribute '(\w+)")
-_TRL_CONFIGS = ("DPOConfig", "SFTConfig")
 _REGISTERED = re.compile(r"'([\w-]+)' is already used by a Transformers config")
 _PATCHES = "unsloth"  # it rewrites other libraries' source, and only its newest release follows theirs
-
-
-def _asker(entry: LogEntry, library: str) -> Frame | None:
-    """The last frame outside the library."""
-    return next((f for f in reversed(frames.callers(entry)) if f.package != library), None)
-
-
-def _fewer_arguments(entry: LogEntry) -> Clash | None:
-    """A subclass passes a private method an argument that it has since lost."""
-    call = lookup.CALL.search(entry.text)
-    if not call or call["argument"] or not call["owner"] or not re.match("_[a-z]", call["function"]):
-        return None
-    for library in lookup.nearest_first(entry, lookup.OWNERS):
-        spans = history.matching(library, rf":{call['owner']}\.{call['function']}\(\w+")
-        if lost := [span for span in spans if span.gone]:
-            return _clash(max(lost, key=lambda span: span.runs[-1][1]), lookup.side(_asker(entry, library)))
-    return None
-
-
-def _more_arguments(entry: LogEntry) -> Clash | None:
-    """A private method has gained an argument ahead of the one that is reported missing."""
-    call = lookup.REQUIRED.search(entry.text)
-    if not call or not call["owner"] or not re.match("_[a-z]", call["function"]):
-        return None
-    for library in lookup.nearest_first(entry, lookup.OWNERS):
-        spans = history.matching(library, rf":{call['owner']}\.{call['function']}\(\w+")
-        if gained := [span for span in spans if span.since]:
-            span = max(gained, key=lambda one: one.runs[0][0])
-            cause = f"{library}'s {call['function']} takes more arguments from {span.first}, and its caller is older."
-            return Clash("removed-api", cause, f"Lower {library}, or update the call.", (str(span.before()),))
-    return None
-
-
-def _now_required(entry: LogEntry) -> Clash | None:
-    """A caller leaves out what only later releases need: new arguments, or a config class of trl's own."""
-    if (found := lookup.REQUIRED.search(entry.text)) and found["owner"]:
-        names, owner = re.findall(r"'(\w+)'", found["names"]), found["owner"]
-        by_library = lookup.side(next(reversed(frames.callers(entry)), None)) != "the program"
-        for library in lookup.nearest_first(entry, () if by_library else (*lookup.OWNERS, "torchmetrics")):
-            # To leave out what was once optional is a slip, unless a library does it.
-            marked = "!" if by_library else ""
-            spans = [history.find(library, f":{owner}.{found['function']}({marked}{name}") for name in names]
-            born = whole.runs[0][0] if (whole := history.find(library, f":{owner}")) else 0
-            if spans and all(span and span.runs[0][0] > born for span in spans) and (span := spans[0]):
-                cause = f"{library}'s {owner} needs `{names[0]}` from {span.first}, and its caller is older."
-                return Clash(
-                    "removed-api", cause, f"Lower {library}, or update the call.", (str(span.before()),)
-                )
-    if found := _PLAIN_ARGUMENTS.search(entry.text):
-        spans = [history.find("trl", f":{name}.{found[1]}") for name in _TRL_CONFIGS]
-        configs = [
-            span for name in _TRL_CONFIGS if (span := history.find("trl", f":{name}")) and span.before()
-        ]
-        in_trl = not entry.frames or re.search(r"trl/trainer/(?:sft|dpo)_", str(frames.raiser(entry)))
-        if in_trl and configs and (any(spans) or found[1] == "model_init_kwargs"):
-            cause = f"From {configs[0].first}, trl's trainers need more than TrainingArguments."
-            advice = "Pass the trainer's own config, such as DPOConfig or SFTConfig, or lower trl."
-            return Clash("removed-api", cause, advice, (str(configs[0].before()),))
-    return None
-
-
-def _saved_setting(entry: LogEntry) -> Clash | None:
-    """A library has read its own file of settings, and handed one that it does not know to a constructor."""
-    call, frame = lookup.CALL.search(entry.text), next(reversed(frames.callers(entry)), None)
-    if not call or not call["argument"] or not frame or frame.package not in history.libraries():
-        return None
-    if not re.fullmatch(r"from_(?:yaml|json)_file", frame.function) or "cls(**" not in frame.source:
-        return None
-    cause = f"A file of {frame.package}'s settings has `{call['argument']}`, as another release of it writes."
-    advice = "Delete that key from the file, and any that fails after it. Or write the file again here."
-    return Clash("removed-api", cause, advice, (), in_place=False)
 
 
 def _taken_name(entry: LogEntry) -> Clash | None:
@@ -139,8 +77,25 @@ def _is_the_program(entry: LogEntry, library: str) -> bool:
     return cloned and not installed and library not in lookup.OWNERS
 
 
+def _of_a_clone(entry: LogEntry, span: Span) -> Clash | None:
+    """Code outside a library's clone needs a name that only some of its commits have."""
+    asker = next(reversed(frames.callers(entry)), None)
+    file = re.search(rf"\((/[^()]{{1,500}}?)/{span.library}/[^()]{{1,300}}\.py\)", entry.text)
+    if not asker or not file or asker.path[:1] != "/" or asker.path.startswith(file[1]):
+        return None
+    cause = f"The program needs {span.key}, which the clone of {span.package} in {file[1]} lacks."
+    advice = (
+        f"Check out the commit that the project names there, or the tag of a release with {span.having()}."
+    )
+    return Clash("removed-api", cause, advice, (span.having(),), in_place=False)
+
+
 def _users(span: Span) -> list[str]:
     return [one for one in history.libraries() if history.find(one, f">{span.key}")]
+
+
+def _imported_by_another(span: Span) -> bool:
+    return any(one in lookup.OWNERS or history.find(one, f"!{span.key}") for one in _users(span))
 
 
 def _sooner(library: str, other: str, span: Span) -> bool:
@@ -208,7 +163,9 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
         advice = f"Raise {asker}, or uninstall it if the program does not need it. Keep flash-attn 2."
         return Clash("package-clash", cause, advice, (), in_place=False)
     use = history.find(asker, f">{span.key}")
-    other = use and (use.after() if span.gone else not asker.startswith(_PATCHES) and use.before())
+    other = use and (
+        needs.adapted(use, span) if span.gone else not asker.startswith(_PATCHES) and use.before()
+    )
     if span.gone and library in history.FOLLOW_TORCH and _released_since(asker, span):
         other = other or modules.distribution(asker)  # a newer release may still name it, as a fallback
     verb, opposite = ("Lower", "raise") if span.gone else ("Raise", "lower")
@@ -223,6 +180,10 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
         second = f"another {asker}" if span.gone and span.since and asker != "the program" else second
         advice = f"{verb} {library}, or {second}{f' ({other})' if other else ''}."
         pin = vintage.of_the_caller(span).having()
+        if use and not span.gone and library not in history.FOLLOW_TORCH:
+            pin = vintage.of_the_asker(span, use).having()
+        if library == "vllm" and not span.gone and asker != "the program":
+            pin = span.having(one_minor=True)  # a library follows its insides, and each minor moves torch
         if span.gone and library in history.FOLLOW_TORCH:
             advice = f"{_bystander(span, asker)}, or install an older stack, with {pin}."
             in_place = span.lately_gone and library != "triton"
@@ -233,6 +194,8 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
             advice = (
                 f"Install a release of {library} that has it, or {second}{f' ({other})' if other else ''}."
             )
+    if asker == "the program" and in_place and library not in history.FOLLOW_TORCH:
+        advice += f" If the project pins {span.package} to a release that has it, take that one."
     if moved := lookup.moved(span):
         advice = f"It is now {moved}. {advice}"
     elif span.key.startswith("torch._six"):
@@ -248,6 +211,20 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
     )
 
 
+def _private_argument_lost(entry: LogEntry) -> Clash | None:
+    """A subclass passes a private method an argument that it has since lost."""
+    call = lookup.CALL.search(entry.text)
+    if not call or call["argument"] or not call["owner"] or not re.match("_[a-z]", call["function"]):
+        return None
+    for library in lookup.nearest_first(entry, lookup.OWNERS):
+        spans = history.matching(library, rf":{call['owner']}\.{call['function']}\(\w+")
+        if lost := [span for span in spans if span.gone]:
+            return _clash(
+                max(lost, key=lambda span: span.runs[-1][1]), lookup.side(lookup.asker(entry, library))
+            )
+    return None
+
+
 def _another_copy(entry: LogEntry, span: Span, listed: str) -> Clash | None:
     """The log lists a release that has the name, so the one that was imported is not that."""
     if entry.error != "ImportError" or not (file := re.search(r"\((/[^()]{1,300}-packages)/", entry.text)):
@@ -257,6 +234,20 @@ def _another_copy(entry: LogEntry, span: Span, listed: str) -> Clash | None:
     )
     advice = f"Restart Python, in the environment that you listed. Or install {span.package}=={listed} there."
     return Clash("package-clash", cause, advice, (), in_place=False)
+
+
+def _on_an_old_stack(entry: LogEntry, span: Span, log: str) -> bool:
+    """A class of torch's that came years ago is missing, and nothing shows a Python too new for the torch before it."""
+    a_class = re.fullmatch(r"torch\.[a-z.]*[A-Z]\w+", span.key) and entry.error == "AttributeError"
+    return bool(a_class and span.since and versions.shown(log).get("python", "3.7") in ("3.6", "3.7", "3.8"))
+
+
+def _mixed(span: Span) -> Clash:
+    cause = (
+        f"{span.library} cannot import its own {span.key}: files or loaded modules of two releases are mixed."
+    )
+    advice = "Restart Python, or the notebook's kernel. If that fails, reinstall it."
+    return Clash("mixed-releases", cause, advice, ())
 
 
 def explain(entry: LogEntry, log: str) -> Clash | None:
@@ -276,16 +267,10 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         )
     if span and (optional := _optional(span)):
         return optional
-    if not span or span.everywhere:
-        return (
-            _now_required(entry)
-            or _fewer_arguments(entry)
-            or _more_arguments(entry)
-            or subclasses.copied_loop(entry)
-            or _saved_setting(entry)
-        )
+    if not span or (span.everywhere and not _on_an_old_stack(entry, span, log)):
+        return calls.explain(entry) or _private_argument_lost(entry) or subclasses.copied_loop(entry)
     if _is_the_program(entry, span.library):
-        return None
+        return _of_a_clone(entry, span)
     if span.includes(listed := versions.installed(log, span.library)):
         return _another_copy(entry, span, str(listed))
     dated = ages.read([entry]).get(span.library, []) if span.key[0] == ":" else []
@@ -295,13 +280,7 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         return None
     last = next(reversed(frames.callers(entry)), None)
     if lookup.dotted(entry) and last and last.package == span.library and last.function == "<module>":
-        cause = f"{span.library} cannot import its own {span.key}: files or loaded modules of two releases are mixed."
-        return Clash(
-            "mixed-releases",
-            cause,
-            "Restart Python, or the notebook's kernel. If that fails, reinstall it.",
-            (),
-        )
+        return _mixed(span)
     if (
         span.gone
         and span.library == "peft"
@@ -325,5 +304,13 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
     )
     if lazy == "transformers" and trainers and _sooner("peft", lazy, span):
         lazy = "peft"  # which its Trainer imports
-    asker = lazy if lazy and lazy != span.library else lookup.side(_asker(entry, span.library))
+    if lazy == span.library and not entry.frames and lookup.dotted(entry) and not _imported_by_another(span):
+        return _mixed(span)
+    if any(frame.path.endswith("torch/serialization.py") for frame in frames.callers(entry)[-1:]):
+        cause = f"The file was saved with another release of {span.library}, which has {span.key}."
+        advice = (
+            "If it is a cache, delete it and let the program make it again. Otherwise move to that release."
+        )
+        return Clash("removed-api", cause, advice, (span.having(),))
+    asker = lazy if lazy and lazy != span.library else lookup.side(lookup.asker(entry, span.library))
     return _clash(span, asker, versions.shown(log).get(span.library))

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from envbuilder.diagnose import (
     advice,
     ages,
+    builds,
     copies,
     fit,
     frames,
@@ -26,7 +27,7 @@ from envbuilder.diagnose.ages import Ages
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Clash
 from envbuilder.diagnose.pip_line import Environment, Line
-from envbuilder.diagnose.signatures import CASE, Signature
+from envbuilder.diagnose.signatures import Signature
 
 _ABSENT = ("missing-package", "no-metadata")
 # Only some release or package will do, and `make` must be told which.
@@ -97,13 +98,15 @@ def _own_pins(fault: Fault) -> list[str]:
     return chosen.format_map(fault.values).split()
 
 
-def _already_met(fault: Fault, log: str) -> str | None:
+def _already_met(fault: Fault, log: str, python: str) -> str | None:
     """The installed release, if a kind's own pin holds it. The pin's ceiling would then only lower it."""
     for pin in map(Requirement, _own_pins(fault)):
         if pin.specifier and (found := versions.installed(log, pin.name)) and pin.specifier.contains(found):
             return f"{pin.name} {found}"
         if pin.specifier and ages.within(fault.ages, pin):
-            return f"a {stated.spelled(pin)}"
+            return stated.spelled(pin)
+        if history.met_by_any(pin, python):
+            return f"Python {python}, and so {stated.spelled(pin)}"
     return None
 
 
@@ -120,6 +123,7 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
     """What to install, and whether a new environment needs it too. The log's own word goes first."""
     # One package's wish for numpy 2 would break the others that were compiled for numpy 1.
     heeded = fault.signature.topic in ("packages", "frames") and fault.signature.kind != "numpy-major"
+    heeded = heeded and not fault.signature.rebuild  # a notice may have run into its message
     asserted = frames.last_source(fault.entry) if fault.entry.error == "AssertionError" else ""
     said = stated.asked(f"{fault.entry.text} {asserted.partition(', ')[0]}") if heeded else {}
     if fault.signature.obey and "satisfies the requirement" not in fault.entry.text:
@@ -158,7 +162,7 @@ def _rebuild(binary: str, evidence: str, environment: Environment) -> Line:
         return Line(
             line.command, f"{line.note} If torch came from PyTorch's index, add the same --index-url.".strip()
         )
-    if binary != "flash-attn" and re.search(r"Error: /(?!\S*-packages/)\S+\.cpython-\S+\.so", evidence):
+    if binary != "flash-attn" and re.search(r"(?:^|Error: )/(?!\S*-packages/)\S+\.cpython-\S+\.so", evidence):
         return Line(
             note="It was built in its source folder: delete `build` and the .so there, and build it again."
         )
@@ -171,7 +175,8 @@ def _rebuild(binary: str, evidence: str, environment: Environment) -> Line:
 def _line(fault: Fault, pins: dict[str, Requirement], named: list[str], environment: Environment) -> Line:
     signature = fault.signature
     if signature.kind == "mixed-releases":
-        return environment.reinstall(named[0]) if named else Line()
+        library = modules.distribution(fault.values["module"].partition(".")[0]) or "".join(named[:1])
+        return environment.reinstall(library) if library else Line()
     if signature.kind == "partial-install" and pins and environment.python not in ("", *_OLD_PYTHONS):
         return environment.reinstall(next(iter(pins)))
     if signature.kind == "partial-install" and "torch" in pins:
@@ -212,25 +217,24 @@ def _only_the_message_says(fault: Fault, pins: Mapping[str, Requirement]) -> boo
     return not known and fault.signature.kind in ("version-requirement", "unsupported-release", *_ABSENT)
 
 
-def _older_python(fault: Fault, python: str) -> str | None:
-    """The usual reason for a build from source, on a Python that many pinned releases have no wheel for."""
+def _unexplained_build(fault: Fault) -> bool:
     signature = fault.signature
     general = signature.topic == "frames" and signature.fix_for(fault.words) == signature.fix
-    if signature.kind != "source-build-failed" or not general or int(python.partition(".")[2] or 0) < 12:
-        return None
-    older = (
-        f"Make the environment with Python 3.10 or 3.11: a release from before {python} has no wheel for it."
-    )
-    return f"{older} Or use a newer release of the package, or install the tools that the build asks for."
+    return signature.kind == "source-build-failed" and general
 
 
 def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, str], suggest: bool) -> Cure:
     signature, demanded = fault.signature, stated.demands(log)
-    if signature.topic == CASE and (met := _already_met(fault, log)):
-        return Cure(note=f"But the log shows {met}, which should do: another copy may be hiding it.")
-    if older := _older_python(fault, shown.get("python", "")):
-        return Cure(instead=older)
+    if signature.topic != "frames" and (met := _already_met(fault, log, shown.get("python", ""))):
+        return Cure(
+            note=f"But the log shows {met}, which that pin allows. Move the other side, or look for a second copy."
+        )
+    if _unexplained_build(fault) and (wheel := builds.way_round(log, shown.get("python", ""))):
+        return Cure(instead=wheel)
     pins, lasting = _pins(fault, demanded)
+    if signature.kind == "dependency-conflict":
+        harmful = refusals.of_bystanders(log)  # to the packages that the job does use
+        pins = {name: one for name, one in pins.items() if name not in harmful}
     if stated.from_elsewhere(fault.entry.text) and _only_the_message_says(fault, pins):
         return Cure(
             instead="Run the `pip install` line that the message gives. PyPI's package is not that one."
@@ -248,6 +252,11 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         name: vintage.for_torch(history.capped(one), shown.get("torch", "")) for name, one in pins.items()
     }
     pins = fitted.pins if fitted else near
+    if model := vintage.lost_model(pins, fault.entry):
+        name = model.key.rpartition(".")[2]
+        return Cure(
+            note=f"But transformers has {name} only from {model.first}, so it is the code that must change."
+        )
     limits = stated.merged([*demanded.values(), *pins.values()])
     if clashing := [name for name in stated.contradictory(limits) if name in pins]:
         return Cure(instead=refusals.conflict(log, limits[clashing[0]]))
@@ -259,7 +268,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         *frames.packages_used([fault.entry])[::-1],
     ]
     if signature.kind == "build-isolation":
-        named = modules.being_built(log)
+        named = builds.well_known(log)
 
     pins, unseen = _with_neighbours(pins, limits, frames.packages_used(entries), fault.words)
     unseen = [one for one in unseen if not fitted or one.name not in fitted.weighed]
@@ -298,7 +307,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     note = " ".join(filter(None, notes))
     if not signature.remake or not (pins or _make_can_help(fault)) or stated.contradictory(limits):
         return Cure(line.command, note=note)
-    extras = {*named, *frames.packages_used(entries), *modules.being_built(log), *(pins if lasting else ())}
+    extras = {*named, *frames.packages_used(entries), *builds.well_known(log), *(pins if lasting else ())}
     extras |= {name for name in demanded if modules.in_group(name, "stack")}
     extras |= set(modules.packages_named(" ".join(refusals.askers(log)))) if signature.obey else set()
     change = [*signature.change, *(["python"] if line.newer_python else [])]

@@ -5,7 +5,18 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from envbuilder.diagnose import ages, clashes, copies, findings, frames, lines, modules, stated, versions
+from envbuilder.diagnose import (
+    ages,
+    builds,
+    clashes,
+    copies,
+    findings,
+    frames,
+    lines,
+    modules,
+    stated,
+    versions,
+)
 from envbuilder.diagnose.entries import LogEntry, parse
 from envbuilder.diagnose.findings import Finding, Reading, Standing
 from envbuilder.diagnose.model import Diagnosis
@@ -22,7 +33,14 @@ _TRAINING = {
 _NO_STAGE = {"suspects": "The usual cause is a native library built for another torch, CUDA or CPU."}
 _WAITING = {"no-error", "stopped", "time-limit", "collective-timeout"}  # how a hang ends
 _OVER_NAMES = {"bad-arguments", "deepspeed-config"}  # settings that another release would accept
-_OF_A_BUILD = {"compile-error", "build-failed", "library-error", "unrecognised-error", "failed-silently"}
+_OF_A_BUILD = {
+    "cut-traceback",
+    "compile-error",
+    "build-failed",
+    "library-error",
+    "unrecognised-error",
+    "failed-silently",
+}
 _OF_A_SETUP = {"program-error", "unknown-import", "own-module", "missing-file"}  # its archive is incomplete
 _OF_ANOTHER_CLONE = {"own-module", "unknown-import", "bad-arguments"}
 _QUOTED = "The message says what to do:"
@@ -130,7 +148,11 @@ def _ends_in_a_traceback(log: str, entries: list[LogEntry]) -> bool:
 
 def _may_be_a_clash(signature: Signature) -> bool:
     about_names = signature.topic in ("frames", "packages") or signature.kind in _OVER_NAMES
-    return about_names and signature.kind not in ("own-module", "wrong-apex") and not signature.rebuild
+    return (
+        about_names
+        and signature.kind not in ("own-module", "source-only", "wrong-apex")
+        and not signature.rebuild
+    )
 
 
 def _advice(signature: Signature, entry: LogEntry | None, own: str) -> str:
@@ -153,7 +175,9 @@ def _binary(entry: LogEntry | None, evidence: str, signature: Signature) -> str:
         if entry and re.search(r"import transformers\.models\.\w+\.modeling", entry.text)
         else []
     )
-    return next(filter(None, map(modules.binary, words)), "the package that failed to load")
+    file = re.search(r"-packages/([A-Za-z]\w*)/[\w/.+-]*\.so: undefined", evidence)
+    other = file and file[1] not in ("torch", "nvidia") and (modules.distribution(file[1]) or file[1])
+    return next(filter(None, map(modules.binary, words)), other or "the package that failed to load")
 
 
 def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
@@ -175,25 +199,34 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
     signature = hit.signature
     if clash and raised and signature.kind == "triton-api" and "triton.ops" in raised.text:
         clash = None  # later releases of bitsandbytes still try that module, so its history misleads
+    if clash and raised and signature.broad and "'numpy'" in raised.text[hit.start : hit.end]:
+        clash = None  # numpy 2 has brought one of the old aliases back, but not those that come with it
     if clash and (
         signature.topic == "frames" or signature.broad or clash.kind in ("mixed-releases", "torch-triton")
     ):
         signature = signatures()[clash.kind]
 
-    if signature.kind == "missing-package" and hit.values["module"] == "torch" and modules.being_built(plain):
+    if signature.kind == "missing-package" and hit.values["module"] == "torch" and builds.well_known(plain):
         signature = signatures()["build-isolation"]
 
     if entry and entry.error == "SyntaxError" and versions.before_f_strings(text):
         signature = signatures()["python-2"]
 
     in_setup = signature.kind in _OF_A_SETUP and "/pip-" in str(entry and frames.raiser(entry))
-    if (signature.kind in _OF_A_BUILD or in_setup) and modules.build_failed(plain):
+    if entry and signature.topic == "frames" and signature.blame != "environment":
+        in_setup = in_setup or any(frame.package == "setuptools" for frame in entry.frames)
+    if (signature.kind in _OF_A_BUILD or in_setup) and builds.failed(plain):
         signature = signatures()["source-build-failed"]
+        if lacking := builds.obstacle(reading.findings):
+            hit, signature, quotes = lacking.hit, lacking.signature, [*_quote(lacking), *quotes]
 
     values = defaultdict(str, hit.values, python=versions.interpreter(plain) or '"$(command -v python)"')
     if raised and signature.kind in _OF_ANOTHER_CLONE and (clones := copies.two_clones(raised)):
         signature, (values["folder"], values["other"]) = signatures()["other-clone"], clones
     values["suspects"] = stage["suspects"]
+    values["unbuilt"] = (
+        builds.package(plain) or "a package" if signature.kind == "source-build-failed" else ""
+    )
     values["caller"] = frames.last_package(entry) if entry else ""
     if "{stage}" in signature.cause and "name" in stage:
         values["stage"] = f" {stage['name']}" if chosen else f", and ends {stage['name']}"

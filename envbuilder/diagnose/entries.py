@@ -21,7 +21,7 @@ _FRAMES = [
     re.compile(r"(?P<path>Cell In ?\[\d+\]), line (?P<line>\d+)(?:, in (?P<function>\w+))?"),
     re.compile(rf"(?:│ |^){_PATH}:(?P<line>\d+) +in +(?P<function>[\w<>]+)"),  # rich
     re.compile(rf"(?<!\S){_PATH}:(?P<line>\d+): in (?P<function>[\w<>]+)"),  # pytest
-    re.compile(rf"(?<!\S){_PATH}(?P<line>) in (?P<function><module>|<cell line|\w+(?=\())"),  # older IPython
+    re.compile(rf"(?<!\S){_PATH}(?P<line>) in (?P<function><module>|<cell line|\w*(?=\())"),  # older IPython
 ]
 _CLASS = (
     r"(?:\w{1,60}\.){0,9}(?:_?[A-Z]\w{0,80}(?:Error|Exception|Exit|Interrupt|Iteration)|Exception(?:Group)?"
@@ -231,9 +231,10 @@ class _Stream:
             entry.aside = entry.aside or self._raised.aside
         self._entries.append(entry)
         self._frames, self._link, self._aside, self._raised = [], None, None, entry
+        # Unless a terminal has wrapped it, or it announces a list, as pybind11's do.
         whole = entry.error in _ONE_LINE and not rest.endswith(
-            "keyword argument"
-        )  # or a terminal has wrapped it
+            ("keyword argument", "supported:", "arguments:")
+        )
         self._open = entry if worded and not whole else None
         if not worded and rest.strip():
             self._other(rest.strip(), line)

@@ -112,7 +112,8 @@ def while_importing(entry: LogEntry) -> str | None:
         imported = re.search(r"\bimport\b", caller.source) or "importlib" in caller.path
         imported = imported or (not caller.source and frame.path.endswith("/__init__.py"))
         if imported and frame.function == "<module>" and frame.package not in (None, "python"):
-            return below[-1].package if below[-1].package != "python" else frame.package
+            last = next(f for f in reversed(below) if f.package != "python" and f.function != "__getattr__")
+            return last.package
     last = entry.frames[-1]
     alone = len(entry.frames) == 1 and last.function == "<module>" and not _SCRIPT.search(last.path)
     alone = alone and "args." not in last.source

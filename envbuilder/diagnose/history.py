@@ -12,6 +12,8 @@ that have it, as FIRST-END indices. Away from a library's top, a key that lasts 
     >torch._six                  a name of another library that this one uses
     !huggingface_hub.HfFolder    one without which it cannot be imported
     ?trl.DDPOTrainer:diffusers   a name that is there only where that package is installed
+    =accelerate>=0.26.0          a requirement
+    ~torch>=2.2                  one of an extra
 """
 
 import lzma
@@ -25,16 +27,17 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from envbuilder.diagnose.modules import distribution
+from envbuilder.diagnose.modules import distribution, groups
 
 FOLDER = Path(__file__).with_name("releases")
 # Moving one of these moves gigabytes, so the other side gives way.
-FOLLOW_TORCH = ("torch", "triton", "torchvision", "torchaudio")
+FOLLOW_TORCH = ("torch", "triton", "torchvision", "torchaudio", "torchtext")
 _OLDEST_IN_USE = 2021
 _NEW_MAJOR = 18  # months
 # How far past a name's arrival an upgrade may go, so that the rest of the environment still fits.
 _MONTHS_AHEAD = 3
-_ONE_MINOR = ("transformers", "diffusers")  # programs copy and patch their insides, which each minor changes
+# Programs copy and patch their insides, which each minor changes.
+_ONE_MINOR = ("transformers", "diffusers", "megatron", "sglang")
 # Every other library wants a newer one of these, and takes it, save across this release or a major one.
 _BREAKS_ONLY_AT = {"huggingface_hub": "0.26.0"}
 
@@ -128,15 +131,15 @@ class Span:
         first = majors.index(majors[self.run[1]])
         return first if self._releases[self.run[1]][1] - self._releases[first][1] <= 1 else 0
 
-    def having(self) -> str:
+    def having(self, *, one_minor: bool = False) -> str:
         """A requirement for the nearest releases that have it."""
         start, end = self.run
         if not self.gone:
             major, month = self._version(start).partition(".")[0], self._releases[start][1]
             for index in range(start + 1, end):
                 version, date = self._releases[index]
-                far = self.library in _ONE_MINOR or date > month + _MONTHS_AHEAD
-                late = far and "=" not in self._below(index)
+                far = one_minor or self.library in _ONE_MINOR or date > month + _MONTHS_AHEAD
+                late = far and ("=" not in self._below(index) or date > month + 2 * _MONTHS_AHEAD)
                 if self.library in _BREAKS_ONLY_AT:
                     late = version == _BREAKS_ONLY_AT[self.library]
                 if late or version.partition(".")[0] != major:
@@ -146,7 +149,9 @@ class Span:
             end = newest  # the name is missing from an older environment too, which a new major release would upset
         if self.gone and (short := self._short_lived_major) in range(start + 1, end):
             end = short  # what a major release keeps for its first weeks is a stand-in, or a file left by mistake
-        bounds = [f">={self._version(start)}"] if self.since or not self.gone else []
+        # The index may have lost the first releases of such a library, and the installed one may be among them.
+        young = not start and self.library in groups()["fast_moving"]
+        bounds = [f">={self._version(start)}"] if self.since or not self.gone or young else []
         return self.package + ",".join(bounds + ([self._below(end)] if end < len(self._releases) else []))
 
     def until(self) -> str:
@@ -217,6 +222,13 @@ def index(library: str, version: Version) -> int:
     return after if same_minor else max(after - 1, 0)
 
 
+@lru_cache(256)
+def requirements(library: str, index: int, *, of_extras: bool = True) -> list[Requirement]:
+    """A release's limits on the other libraries."""
+    rows = matching(library, r"[=~]\S+" if of_extras else r"=\S+")
+    return [Requirement(row.key[1:]) for row in rows if index in row.indices]
+
+
 def python_floor(library: str, index: int) -> int:
     """The minor number of the oldest Python 3 that a release accepts."""
     text = _load(library)[1]
@@ -237,6 +249,14 @@ def oldest_python(requirement: Requirement) -> int:
     library = library_of(requirement.name)
     within = (n for n, one in enumerate(versions(requirement.name)) if requirement.specifier.contains(one))
     return min((python_floor(library, n) for n in within), default=0) if library else 0
+
+
+def met_by_any(requirement: Requirement, python: str) -> bool:
+    """Whether a ceiling excludes only releases that this Python cannot have."""
+    library = library_of(requirement.name)
+    outside = [n for n, one in enumerate(versions(requirement.name)) if one not in requirement.specifier]
+    minor = int(python.partition(".")[2] or 99)
+    return bool(library and outside and all(python_floor(library, n) > minor for n in outside))
 
 
 def capped(requirement: Requirement) -> Requirement:

@@ -80,6 +80,10 @@ def _checkout(entry: LogEntry, top: str) -> str | None:
 def _no_module(entry: LogEntry, frame: Frame | None, values: dict[str, str], by_library: bool) -> str | None:
     module = values["module"]
     top = module.partition(".")[0]
+    if module != top and distribution(module):
+        return "missing-package"
+    if module[0] == "_" and any(f"/{module[1:]}/" in one.path for one in entry.frames):
+        return "incomplete-install"  # the extension of the folder that imports it
     if module == top and frame and binary(top) and binary(top) == binary(frame.package or ""):
         return "extension-missing"
     if module == top and (by_library or is_package(module)):
@@ -148,6 +152,9 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     hidden = hidden and found.re is not _NO_MODULE  # a file that hid it would have been found
     if file.endswith("/__init__.py") and frame and _HIDDEN_MODEL.match(frame.source):
         return "swallowed-import"
+    if module.endswith("_pb2") and distribution(top):
+        values["package"] = str(distribution(top))
+        return "generated-for-protobuf"
     if from_own_file or hidden or re.search(r"'\w+' is not a package|consider renaming", entry.text):
         return "own-module"
     hollow = "(unknown location)" in entry.text or "no attribute '__version__'" in entry.text
@@ -168,7 +175,7 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     if not by_library and (home := _home(entry, module)):
         values["home"] = home
         return "misplaced-name"
-    if found.re is _NO_ATTRIBUTE and module in sys.stdlib_module_names and by_library:
+    if found.re is not _NO_MODULE and module in sys.stdlib_module_names and by_library:
         return "python-version"
     if found.re is _NO_ATTRIBUTE and (
         module in sys.stdlib_module_names or module in groups()["often_hidden"]
@@ -177,8 +184,10 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     if _always_there(entry, module, by_library):
         values["module"] = top
         return "partial-install"
-    if module.startswith("megatron.training") and found.re is _NO_MODULE:
+    if top == "megatron" != module and not module.startswith("megatron.core") and found.re is _NO_MODULE:
         return "source-only"
+    if lazy and found.re is _NO_NAME and "._" in module and top in ("numpy", "PIL", "pandas", "scipy"):
+        return "mixed-releases"  # only the library itself imports from there
     if by_library:
         importing = frame and (found.re is not _NO_ATTRIBUTE or frame.function == "<module>")
         its_own = frame and frame.package == top and not lazy and importing
@@ -196,7 +205,7 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     )  # these drop names by the dozen
     if re.search(r"import name '(?:Union|Optional|List|Tuple|Dict)' from 'torch", entry.text):
         return "removed-api"  # typing's names, which that module once happened to import
-    well_read = top in history.libraries() and top not in groups()["fast_moving"]
+    well_read = top in history.libraries() and top not in (*groups()["fast_moving"], *groups()["distant"])
     if not well_read and imported and (installed or (is_package(module) and not own)):
         return "removed-api"
     if is_package(module) and "._" in module:

@@ -128,6 +128,8 @@ _NEW_SYNTAX = re.compile(r"match [\w.]+:$|async def \w+\(.*\):|(?:if|while) \(\w
 _COLUMN = re.compile(
     r"KeyError: '(?:prompt|completion|text|chosen|rejected|messages|content|role|labels?|input_ids|attention_mask)'"
 )
+# A library puts None in place of a class that it could not import.
+_NO_CLASS = re.compile(r"TypeError: isinstance\(\) arg 2 must be a type.*\bisinstance\([^,]+, [A-Z]\w+\)")
 _BY_SUBJECT = {"settings": "rejected-settings", "data": "rejected-input"}
 
 
@@ -350,12 +352,20 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
         return _judge_program(entry, frame, values)
     if error in _BROKEN_IMPORT and (package := frames.while_importing(entry)):
         values["package"] = package
-        return "import-failed"
+        of_torch = (
+            error == "AttributeError"
+            and package != "torch"
+            and re.search(r"\b(?:torch|aten)\.", frame.source)
+        )
+        return "newer-than-torch" if of_torch else "import-failed"
     if frame.raises and error in IMPORT_ERRORS:
         return "unsupported-release"
     if frame.raises and _lacks_package(entry, frame.source, values):
         return "missing-package"
-    if error == "NameError" and frame is last:
+    if frame is last and (
+        (error == "NameError" and "is not defined" in entry.text)
+        or _NO_CLASS.match(f"{entry.text} {frame.source}")
+    ):
         return "undefined-name"
     if error == "KeyError" and last.path.endswith("datasets/formatting/formatting.py"):
         return "rejected-input"  # a column that the data lacks

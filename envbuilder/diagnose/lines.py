@@ -49,7 +49,7 @@ _MARKDOWN = re.compile(
     r"(?m)^(?:> )+|\*\*(\w+Error: [^*\n]{1,500}|[\w\\/.]{1,200}\.py)\*\*|(?<=[ (])\\([_*])"
 )
 _TYPOGRAPHIC = re.compile(
-    r"(?:\w(?:Error|Exception): |File \u201c).{0,500}"
+    r"(?:\w(?:Error|Exception): |File \u201c|\bname \u2018).{0,500}"
 )  # as a forum sets quotation marks
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _BOLD_INIT = re.compile(r"(TypeError: (?:\w{1,80}\.)?)init\(")  # Markdown ate its underscores
@@ -127,6 +127,7 @@ def _plain(text: str) -> list[str]:
         )
     text = _MARKDOWN.sub(lambda found: found[1] or found[2] or "", text)
     text = _BOLD_INIT.sub(r"\1__init__(", text).replace("**init**", "__init__")
+    text = text.replace("Error\uff1a", "Error: ")
     if "\u2019" in text or "\u201c" in text:
         text = _TYPOGRAPHIC.sub(lambda found: found[0].translate(_STRAIGHT), text)
     if "Error: : " in text:
@@ -159,7 +160,7 @@ def split(text: str) -> Iterator[Line]:
         len(lines) > 1
         and (prefix := _RANK.match(lines[1]))
         and not _RANK.match(lines[0])
-        and 'File "' in lines[0]
+        and ('File "' in lines[0] or "Error: " in lines[0])
     ):
         lines[0] = prefix[0] + lines[0]  # a paste that begins in the middle of a line
     for line in lines:

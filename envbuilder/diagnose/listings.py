@@ -4,8 +4,7 @@ Each library has one file. Its first row lists every release, as VERSION@MONTH. 
 module ever had, in order, as runs of FIRST-END:MARKS, so a release's line numbers count the runs that hold its index.
 A line's mark is two characters of its function's checksum and three of its own, or a dot if no traceback quotes it.
 
-    trainer.py 0-12:.ffAAA 3-5:ffbbb   a module
-    =accelerate>=0.26.0 40-52          a requirement, its own or an extra's
+    trainer.py 0-12:.ffAAA 3-5:ffbbb
 """
 
 import base64
@@ -16,7 +15,6 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 FOLDER = Path(__file__).with_name("sources")
@@ -88,13 +86,3 @@ def numbers(library: str, module: str, function: str, source: str) -> dict[int, 
                 found.setdefault(release, []).extend(above[release] + place for place in places)
             above[release] += len(marks)
     return found
-
-
-@lru_cache(256)
-def requirements(library: str, release: Release) -> list[Requirement]:
-    rows = re.findall(r"\n=(\S+) (.*)", _text(library))
-    return [
-        Requirement(one)
-        for one, runs in rows
-        if any(int(first) <= release.index < int(end) for first, end in re.findall(r"(\d+)-(\d+)", runs))
-    ]

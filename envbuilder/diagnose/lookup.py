@@ -19,7 +19,7 @@ ATTRIBUTE = re.compile(
     r" (?:has no|does not have the) attribute '?(\w+)"
 )
 CALL = re.compile(
-    r"TypeError: (?:[\w.<>]+\.(?=\w+\.))?(?:(?P<owner>\w+)\.)?(?P<function>\w+)\(\) "
+    r"(?:Type|Runtime)Error: (?:[\w.<>]+\.(?=\w+\.))?(?:(?P<owner>\w+)\.)?(?P<function>\w+)\(\) "
     r"(?:got an unexpected keyword argument '(?P<argument>\w+)|takes [\w ]+ positional arguments? but)"
 )
 REQUIRED = re.compile(
@@ -65,6 +65,11 @@ def side(frame: Frame | None) -> str:
     return (frame and frame.package) or "the program"
 
 
+def asker(entry: LogEntry, library: str) -> Frame | None:
+    """The last frame outside the library."""
+    return next((f for f in reversed(frames.callers(entry)) if f.package != library), None)
+
+
 def nearest_first(entry: LogEntry, others: Sequence[str] = ()) -> Iterator[str]:
     seen = [frame.package for frame in reversed(entry.frames) if frame.package in history.libraries()]
     yield from map(str, dict.fromkeys([*seen, *(others or (*OWNERS, *history.libraries()))]))
@@ -79,13 +84,19 @@ def dotted(entry: LogEntry) -> Span | None:
     return None
 
 
+def before_its_move(span: Span) -> Span:
+    """Its releases before the name was at today's address too."""
+    new, (start, end) = history.find(span.library, moved(span) or ""), span.run
+    return (
+        Span(span.library, span.key, ((start, new.runs[0][0]),))
+        if new and start < new.runs[0][0] < end
+        else span
+    )
+
+
 def _at_home(span: Span) -> Span:
     """A module that has moved leaves a stand-in, which can be imported but is no attribute of its package."""
-    is_module = history.matching(span.library, rf"{re.escape(span.key)}\.\w+")
-    new = history.find(span.library, moved(span) or "") if is_module else None
-    if new and span.runs[0][0] < new.runs[0][0] < span.runs[0][1]:
-        return Span(span.library, span.key, ((span.runs[0][0], new.runs[0][0]),))
-    return span
+    return before_its_move(span) if history.matching(span.library, rf"{re.escape(span.key)}\.\w+") else span
 
 
 def _hardest(span: Span, entry: LogEntry) -> Span:
@@ -108,13 +119,18 @@ def moved(span: Span) -> str | None:
     owner, _, name = span.key.rpartition(".")
     if not span.gone or span.key[0] == ":" or len(name) < 9:
         return None
-    found = history.matching(span.library, rf"{span.library}(?:\.\w+)*\._?{name}")
+    hidden = "_?" if history.matching(span.library, rf"{re.escape(span.key)}\.\w+") else ""  # only a module
+    found = history.matching(span.library, rf"{span.library}(?:\.\w+)*\.{hidden}{name}")
+    if name.isalpha() and name.islower():  # a plain word must have gone up or down its own path
+        old = set(span.key.split("."))
+        found = [one for one in found if old <= (new := set(one.key.split("."))) or new <= old]
     keys = [
         one.key
         for one in found
         if not one.gone and (".models." not in owner or span.library != "transformers")
     ]
-    return min(keys, key=len, default=None)
+    near = set(owner.split("."))  # others merely import it
+    return min(keys, key=lambda key: (-len(near.intersection(key.split("."))), len(key)), default=None)
 
 
 def model(entry: LogEntry) -> Span | None:
@@ -186,7 +202,8 @@ def _member(entry: LogEntry) -> Span | None:
             if a_value and "PreTrainedModel" in ancestors:
                 continue  # others set values on a model, and a later release may merely give one a default
             # Inside its own library, the release that is installed has the attribute.
-            if span and len(span.runs) <= 2 and side(next(reversed(frames.callers(entry)), None)) != library:
+            inside = side(next(reversed(frames.callers(entry)), None)) == library
+            if span and len(span.runs) <= 2 and (not inside or entry.error == "CompilationError"):
                 return span
     return None
 
@@ -226,7 +243,10 @@ def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
     for library in nearest_first(entry, [one for one in among if one in history.libraries()] or OWNERS):
         if spans := history.matching(library, rf":\w+{ending}"):
             return min(spans, key=lambda span: len(span.key))
-    return None
+    lightning = history.find("pytorch_lightning", f":Trainer.{call['function']}({call['argument']}")
+    return (
+        lightning if lightning and lightning.gone and not owners and call["argument"].count("_") > 1 else None
+    )
 
 
 def wanted(entry: LogEntry) -> Span | None:

@@ -9,15 +9,7 @@ from packaging.utils import canonicalize_name
 from envbuilder.diagnose.signatures import DATA
 from envbuilder.support.files import read_toml
 
-_ON_PYPI = ("stack", "compiled", "for_one_torch", "plain")
-_BUILDING = re.compile(
-    r"(?:Failed building wheel for |Failed to build `?|likely indicates that `|/pip-install-\w+/)([A-Za-z][A-Za-z-]*)"
-)
-_BUILD_FAILED = re.compile(
-    r"Failed building wheel for |Could not build wheels for |Failed to build |metadata-generation-failed"
-    r"|[/\\]pip-(?:req-build|install)-|\[end of output\]"
-    r"|Getting requirements to build wheel did not|setup\.py install for .{1,80}error"
-)
+_ON_PYPI = ("stack", "compiled", "for_one_torch", "plain", "distant")
 
 
 @cache
@@ -63,14 +55,3 @@ def packages_named(text: str) -> list[str]:
     words = (word.removeprefix("lib") if "torch" in word else word for word in re.findall(r"\w[\w-]*", text))
     modules = (word.replace("-", "_") for word in words if word not in groups()["everyday"])
     return list(dict.fromkeys(filter(None, map(distribution, modules))))
-
-
-def build_failed(log: str) -> bool:
-    """Whether pip or uv could not build a package from its source. An editable one is the user's own."""
-    return bool(_BUILD_FAILED.search(log)) and "building editable" not in log.lower()
-
-
-def being_built(log: str) -> list[str]:
-    """The well-known package whose build by pip or uv failed."""
-    collected = re.findall(r"Collecting ([\w-]+)", log) if "subprocess-exited-with-error" in log else []
-    return packages_named(" ".join(_BUILDING.findall(log)[-1:] or collected[-1:]))

@@ -1,10 +1,12 @@
 """What one library's release needs of another's, only to be imported. pip is seldom told."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 
 from packaging.requirements import Requirement
+from packaging.specifiers import Specifier
+from packaging.version import Version
 
 from envbuilder.diagnose import ages, frames, history
 from envbuilder.diagnose.entries import LogEntry
@@ -14,6 +16,8 @@ from envbuilder.diagnose.modules import distribution
 # A name that leaves their source is gone. Others, such as scipy, keep many behind a module's __getattr__.
 _PLAINLY_READ = ("accelerate", "datasets", "diffusers", "huggingface_hub", "torchmetrics", "transformers")
 _MONTHS_TO_FOLLOW = 1
+_LONG_AFTER = 24  # months
+_COMMON_TORCH = Version("1.13")
 _COMPILED_FOR_NUMPY = (
     "matplotlib",
     "pandas",
@@ -64,6 +68,20 @@ def older_than(use: Span, span: Span) -> str | None:
     return min(firsts, key=lambda one: one.runs[0][0]).before()
 
 
+def adapted(use: Span, span: Span) -> str | None:
+    """A requirement for the asker's first releases that do without a dropped name.
+
+    One that still names it long after it went has kept it as a fallback, and coped soon after.
+    """
+    went, last = history.month(span.library, span.run[1]), use.runs[-1][1]
+    soon = next((n for n in range(last) if history.month(use.library, n) > went + _MONTHS_TO_FOLLOW), last)
+    lingers = not use.gone or history.month(use.library, last) > went + _LONG_AFTER
+    need = history.find(use.library, f"!{span.key}")
+    if use.gone and lingers and not (need and need.runs[-1][1] > soon):
+        return Span(use.library, "", ((use.runs[0][0], soon),)).after()
+    return use.after()
+
+
 def newest(pin: Requirement) -> tuple[str, int] | None:
     """The library, and the release that pip will take."""
     allowed = [n for n, version in enumerate(history.versions(pin.name)) if pin.specifier.contains(version)]
@@ -102,6 +120,25 @@ def newest_python(pin: Requirement) -> int | None:
     if taken[0] in ("tokenizers", "transformers") and history.month(*taken) >= _ONE_WHEEL_FOR_ALL:
         return None
     return (history.month(*taken) - 10) // 12 - 2011  # Python 3.N came out in October of 2011 + N
+
+
+def _of_torch(pin: Requirement) -> list[Specifier]:
+    taken = newest(pin)
+    wanted = history.requirements(*taken, of_extras=False) if taken else []
+    return [clause for one in wanted if one.name == "torch" for clause in one.specifier]
+
+
+def own_torch(pins: Iterable[Requirement]) -> str | None:
+    """The one release of torch that a pinned release takes. pip would move torch there, and leave torchvision."""
+    exact = (one.version for pin in pins if pin.specifier for one in _of_torch(pin) if one.operator == "==")
+    return next((version for version in exact if "*" not in version), None)
+
+
+def torch_floor(pin: Requirement) -> Version | None:
+    """The oldest torch that pip would leave in place for the pinned release, unless that is any in common use."""
+    clauses = [clause for clause in _of_torch(pin) if clause.operator in (">=", ">", "~=", "==")]
+    floor = max((Version(clause.version.removesuffix(".*")) for clause in clauses), default=None)
+    return floor if floor and floor > _COMMON_TORCH else None
 
 
 def ceilings(pin: Requirement) -> list[Requirement]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from envbuilder.diagnose import audio, history, modules, needs, stated
 
@@ -88,7 +89,10 @@ class Environment:
         )
 
     def install(self, pins: Mapping[str, Requirement], options: list[str]) -> Line:
-        words = [stated.spelled(one) for one in pins.values()]
+        words = [
+            re.sub(r"^transformer-engine(?![\[-])", r"\g<0>[pytorch]", stated.spelled(one))
+            for one in pins.values()
+        ]
         bounded = any(one.specifier for one in pins.values())
         # Without it, a range that holds the installed release changes nothing.
         options = [option for option in options if option != "--upgrade" or not bounded]
@@ -107,15 +111,34 @@ class Environment:
             note = f"That needs Python 3.{needed} or later."
         if any(name in pins and pins[name].specifier for name in ("torch", "torchvision", "torchaudio")):
             return self._another_torch(words, pins)
+        if (
+            bounded
+            and "vllm" not in pins
+            and (torch := needs.own_torch(pins.values()))
+            and torch != self.torch
+        ):
+            return self._another_torch(
+                [*words, f"torch=={torch}"], {**pins, "torch": Requirement(f"torch=={torch}")}
+            )
         if "mmcv" in pins and bounded and _only_below(pins["mmcv"], "2.0.0"):
             words = [re.sub("^mmcv", "mmcv-full", word) for word in words]
             note = "Before 2.0, the mmcv with compiled ops is mmcv-full: uninstall mmcv first."
         tied = any(name in _NEAR_TORCH or modules.in_group(name, "for_one_torch") for name in pins)
         if tied and not bounded:
             return self.for_this_torch(*options, *words)
+        if not tied and self._may_move_torch(pins):
+            held = self.for_this_torch(*options, *words, *_companions(pins))
+            if held.command:
+                return Line(held.command, note)
+            note += " Add torch==VERSION, with the version of the installed torch, or pip may replace that."
         if "vllm" in pins:
             note += " vllm brings its own torch: compile flash-attn and the like again if that changes."
         return Line(_pip(*options, *words, *_companions(pins)), note.strip())
+
+    def _may_move_torch(self, pins: Mapping[str, Requirement]) -> bool:
+        """Whether the release that pip would take asks for a newer torch than may be installed."""
+        floors = filter(None, (needs.torch_floor(one) for one in pins.values() if one.name != "torch"))
+        return any(not self.torch or Version(self.torch) < floor for floor in floors)
 
     def _another_torch(self, words: list[str], pins: Mapping[str, Requirement]) -> Line:
         again = "Compile flash-attn, apex and the like again afterwards."

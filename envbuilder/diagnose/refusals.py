@@ -4,8 +4,10 @@ import re
 from itertools import combinations
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from envbuilder.diagnose import modules
 from envbuilder.diagnose.signatures import folded, places
 from envbuilder.diagnose.stated import (
     LIMITED,
@@ -24,9 +26,14 @@ _NOT_OFFERED = re.compile(
     r"\(from versions:(?P<offered>[^)]*)"
 )
 _TORCH_INDEX = "https://download.pytorch.org/whl/"
+_SHARED = {"typing-extensions", "packaging", "pydantic", "protobuf", "sympy", "jinja2", "setuptools"}
+_OF_PYG = r"pyg[-_]lib|torch[-_](?:scatter|sparse|cluster|spline[-_]conv)"
 _WANTED = rf"satisfies the requirement (?P<name>{NAME})"
 # Refusals that no other pin mends, each with its way out.
 _NO_PIN = {
+    rf"there is no version of (?P<name>{NAME})==[\d.]+(?:rc|a|b|dev)\d": (
+        "That {name} is a pre-release, which uv takes only when told: add `--prerelease=allow`."
+    ),
     rf"there is no version of (?P<name>{NAME})": (
         "uv looks for {name} only on the first index that has it. If you gave PyTorch's or another index, add"
         " `--index-strategy unsafe-best-match`, or keep that index for its own packages. Otherwise correct the version."
@@ -40,6 +47,15 @@ _NO_PIN = {
     ),
     r"satisfies the requirement (?P<name>nvidia-[\w-]{1,40}-cu\d+)==[^\s(]+ \(from versions": (
         "Delete {name} and the other nvidia-* lines from the requirements: torch brings those that it needs."
+    ),
+    rf"satisfies the requirement (?P<name>{_OF_PYG})"
+    r"(?:==\S+\+pt|\b[^\n]{0,200}versions: none)": (
+        "PyPI lacks that build of {name}: add `-f https://data.pyg.org/whl/torch-VERSION+CUDA.html` for your torch,"
+        " such as torch-2.4.0+cu121."
+    ),
+    rf"Because (?P<name>{NAME})\S{{0,40}} has no wheels with a matching Python": (
+        "That {name} has no wheel for this Python, which is most often too new for it. Make the environment with one of"
+        " the release's time (`uv venv --python 3.11`), or loosen the pin."
     ),
     rf"Requires-Python (?P<range>{RANGE})\s+ERROR: [\w ]{{1,40}} {_WANTED}[^\n]{{0,200}}versions: none": (
         "{name} needs a Python of {range}: make the environment with one."
@@ -85,8 +101,22 @@ def _holds_torch_back(log: str) -> str | None:
     return None
 
 
+def _older_than_all(log: str) -> str | None:
+    """An index of builds lists only later releases than the one that was asked for."""
+    found = _NOT_OFFERED.search(log)
+    first = found and re.match(r" (\d+(?:\.\d+)*)[^+]{0,200}\+cu", found["offered"])
+    if not found or not first or Version(first[1]) <= Version(found["version"]):
+        return None
+    return (
+        f"For this Python, {found['name']} begins at {first[1]}. Make the environment with an older Python,"
+        f" one of the time of {found['name']} {found['version']}, or change that requirement."
+    )
+
+
 def unoffered(log: str) -> str | None:
     """The way out where the trouble is no pin of the user's."""
+    if too_new := _older_than_all(log):
+        return too_new
     for expression, way_out in _NO_PIN.items():
         if found := re.search(expression, log):
             return way_out.format_map(found.groupdict())
@@ -98,7 +128,7 @@ def unoffered(log: str) -> str | None:
     ):
         return (
             f"{found[2]} pins a {found[1]} that has no wheel for this Python and platform."
-            f" Use another release of {found[2]}, or another Python."
+            f" Use another release of {found[2]}, or a Python of this one's time, which is most often an older one."
         )
     bare = re.search(rf"the requirement ({NAME}).{{0,200}}\(from versions: none\)", log)
     # pip has tried release after release of one package, and each wanted only some release of one other.
@@ -111,6 +141,14 @@ def unoffered(log: str) -> str | None:
             f" {_TORCH_INDEX}cu126."
         )
     return None
+
+
+def of_bystanders(log: str) -> set[str]:
+    """In pip's report of conflicts, the shared packages that only a little-known one would have set to one release."""
+    reports = re.findall(rf"(?m)^({NAME}) \S+ requires ({NAME})(==)?\S*, but you have", log[:200_000])[:MOST]
+    known = [wanted for asker, wanted, _ in reports if modules.distribution(asker.replace("-", "_"))]
+    alone = {canonicalize_name(wanted) for _, wanted, exact in reports if exact and wanted not in known}
+    return _SHARED & alone if known else set()
 
 
 def askers(log: str) -> list[str]:
@@ -126,10 +164,11 @@ def askers(log: str) -> list[str]:
 
 def conflict(log: str, limits: Requirement) -> str:
     """The way out of limits that leave no version, with the two packages that disagree if the log names them."""
+    spellings, first_word = limits.name.replace("-", "[-_.]"), limits.name.partition("-")[0].encode()
     demand = re.compile(
-        rf"({NAME})(?: |[>=]=)(\d\S{{0,30}}) (?:requires|depends on) {re.escape(limits.name)}{MARKER}({RANGE})"
+        rf"({NAME})(?: |[>=]=)(\d\S{{0,30}}) (?:requires|depends on) (?i:{spellings}){MARKER}({RANGE})"
     )
-    near = (log[max(place - 100, 0) : place + 150] for place in places(folded(log), limits.name.encode()))
+    near = (log[max(place - 100, 0) : place + 150] for place in places(folded(log), first_word))
     sides = list(dict.fromkeys(side for text in near for side in demand.findall(text)))[:MOST]
     for first, second in combinations(sides, 2):
         both = merged(requirement(limits.name, side[2]) for side in (first, second))
@@ -137,5 +176,8 @@ def conflict(log: str, limits: Requirement) -> str:
             needs = " and ".join(
                 f"{name} {version} needs {limits.name}{within}" for name, version, within in (first, second)
             )
-            return f"{needs}. Unpin or drop one of the two, so that it can follow the other's {limits.name}."
+            tied = " transformers chooses the tokenizers, so raise transformers." * (
+                "tokenizers" in (first[0], second[0])
+            )
+            return f"{needs}.{tied} Unpin or drop one of the two, so that it can follow the other's {limits.name}."
     return f"No {limits.name} meets all of {limits.specifier}: move a package that asks for it."

@@ -26,6 +26,8 @@ _DEMANDS = {
 _ASKS = re.compile(
     rf"(?i)(?:requires?|required:?|install|upgrade|needs?|use|to|have|with|and)\W{{1,3}}{LIMITED}"
 )
+_REJECTS = re.compile(rf"(?i)(?:not |in)compatible with\W{{1,3}}{LIMITED}")
+_AT_MOST = re.compile(rf"(?i)(?P<name>{NAME}) maximum version (?P<version>{VERSION}) is supported")
 _REQUIRED = re.compile(rf"(?<![\w.-]){LIMITED}`? is (?:required|needed)")
 _AT_LEAST = (
     rf"upgrade (?P<name>{NAME}) to (?:at least |version |>= ?)*(?P<version>{VERSION})",
@@ -57,7 +59,7 @@ _REMEDY = re.compile(
 _NO_REMEDY = re.compile(
     r"(?i)issue|report|CUDA_LAUNCH_BLOCKING|TORCH_USE_CUDA_DSA|TORCH_LOGS|https?:|traceback"
 )
-_ALIASES = {"pytorch": "torch", "flash-attention": "flash-attn"}
+_ALIASES = {"pytorch": "torch", "flash-attention": "flash-attn", "flashattention": "flash-attn"}
 MOST = 40
 
 
@@ -124,11 +126,13 @@ def asked(message: str) -> dict[str, Requirement]:
     message = message[:5000]
     message = re.sub(r"(?<=[<>=])\((\d+), (\d+), (\d+)[\d, ]*\)", r"\1.\2.\3", message)  # versions as tuples
     message = message.partition("Cannot install ")[0]  # pip lists there what it has tried
+    message = _REJECTS.sub("", message)
     wanted = (one for pattern in (_ASKS, _REQUIRED, _NOT_FOUND, _RANGED) for one in pattern.finditer(message))
     named = [requirement(one["name"], one["range"]) for one in wanted]
     for expression in _AT_LEAST:
         named += [requirement(one["name"], f">={one['version']}") for one in re.finditer(expression, message)]
     named += [requirement(one["name"], one["sign"] + one["version"]) for one in _ASSERTED.finditer(message)]
+    named += [requirement(one["name"], f"<={one['version']}") for one in _AT_MOST.finditer(message)]
     for one in _SUPPORTED.finditer(message):
         listed = sorted(map(Version, re.findall(r"\d+(?:\.\d+)+", one["listed"])))
         older = [version for version in listed if version < Version(one["found"].removesuffix(".*"))]
@@ -137,7 +141,10 @@ def asked(message: str) -> dict[str, Requirement]:
     named = [one for one in named if one and modules.distribution(one.name.replace("-", "_"))]
     for line in _INSTALL.findall(message):
         word = next(word for word in line.replace(", ", ",").split() if word[0] != "-" and "://" not in word)
-        named.append(requirement(word.strip("'\"")))
+        word = word.strip("'\"")
+        named.append(
+            requirement(modules.groups()["renamed"].get(word, word))
+        )  # it may give the import's name
     return merged(named)
 
 

@@ -153,9 +153,11 @@ def _demanding(entry: LogEntry) -> Clash | None:
 def either_way(entry: LogEntry, span: Span) -> Clash | None:
     """A subclass lacks a newer attribute, and no frame shows whether it or its parent wanted that."""
     found = lookup.ATTRIBUTE.search(entry.text)
-    if not found or span.gone or not (owner := found[1]) or span.key.startswith(f":{owner}."):
+    if not found or span.gone or not (owner := found[1]) or found[4] in frames.last_source(entry):
         return None
-    if not lookup.BASES.search(owner) or found[4] in frames.last_source(entry):
+    subclass = lookup.BASES.search(owner) and not span.key.startswith(f":{owner}.")
+    # Programs also copy a trainer under its own name.
+    if not subclass and (entry.frames or not owner.endswith("Trainer") or span.library != "transformers"):
         return None
     cause = f"{span.library} sets `{found[4]}` from {span.first}, and {owner} was written for the other side of that."
     newer = f"If {span.library} is {span.first} or later, install {span.before()}."

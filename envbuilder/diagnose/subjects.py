@@ -9,7 +9,7 @@ Subject = Literal["settings", "data"]
 _READ = 400  # characters. What follows is mostly values.
 _RELEASES = re.compile(
     r"(?i)__version__|\b(?:pip3? install|upgrade|downgrade|reinstall|not (?:been )?installed"
-    r"|(?:buil[dt]|compiled) with(?:out)?|(?:incorrect|wrong) \S+ version"
+    r"|(?:buil[dt]|compiled) with(?:out)?|(?:incorrect|wrong) \S+ version|version mismatch"
     r"|(?:newer|older|latest|minimum|compatible|supported|requires?|required|needs?) (?:\S+ ){0,2}versions?"
     r"|versions? (?:\S+ ){0,3}(?:required|incompatible|not supported|too (?:old|low))|not supported yet)\b"
     r"|\brequires \S+ \d+\.[\d.]+ or (?:higher|later|newer)"
@@ -51,7 +51,9 @@ def about_releases(text: str, package: str = "") -> bool:
         _RELEASES.search(text[:_READ])
         and (
             package
-            or re.search("removed in v|transformer version", text)
+            or re.search(
+                r"removed in v|transformer version|Version mismatch|an (?:older|newer) version of", text
+            )
             or packages_named(text[:_READ].lower())
         )
     )

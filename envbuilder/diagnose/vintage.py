@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuilder.diagnose import ages, frames, history, listings, needs, stated
+from envbuilder.diagnose import ages, frames, history, lookup, needs, stated
 from envbuilder.diagnose.ages import Ages
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Span
@@ -15,7 +15,8 @@ from envbuilder.diagnose.listings import Release
 from envbuilder.diagnose.modules import distribution
 
 _DEPRECATED_FOR = 6  # months
-_MANY_ARGUMENTS = 6
+_MANY_ARGUMENTS = 6  # and of a long signature, one in so many
+_KEPT_NEW = ("transformers", *history.FOLLOW_TORCH)  # an older one loses models, or GPUs
 # With no bound these come in today's release, which seldom suits older libraries, or an older torch.
 _WITH_EACH_OTHER = ("accelerate", "datasets", "diffusers", "liger_kernel", "peft", "transformers", "trl")
 _WITH_TORCH = ("deepspeed", "flash_attn", "torchao")
@@ -23,24 +24,42 @@ _MONTHS_AFTER_A_LIBRARY, _MONTHS_AFTER_TORCH = 3, 9
 
 
 def of_the_caller(span: Span) -> Span:
-    """The releases that suit code which uses a dropped argument or member.
+    """The releases that suit code which uses a dropped name.
 
-    A call stops at the first such argument. It will fail again where the function, shortly before it dropped this one,
-    dropped many others or began to require a new one. A member that has got a private twin is only a stand-in.
+    Code that takes a name from its old address is from before the move. A call stops at its first dropped argument.
+    It will fail again where the function, shortly before it dropped this one, dropped many others or began to require
+    a new one. A member that has got a private twin is only a stand-in.
     """
     function, bracket, _ = span.key.partition("(")
-    if span.key[0] != ":" or not span.gone:
+    if not span.gone:
         return span
+    if span.key[0] != ":":
+        return span if span.library in _KEPT_NEW else lookup.before_its_move(span)
     start, end = span.run
     others = history.matching(span.library, rf"{re.escape(function)}\(!?\w+") if bracket else []
     dropped = Counter(run[1] for one in others if "!" not in one.key for run in one.runs)
-    breaks = [release for release, count in dropped.items() if count >= _MANY_ARGUMENTS]
+    many = max(_MANY_ARGUMENTS, sum(end - 1 in one.indices for one in others) // _MANY_ARGUMENTS)
+    breaks = [release for release, count in dropped.items() if count >= many]
     breaks += [one.run[0] for one in others if "!" in one.key]
     if not bracket and (twin := history.find(span.library, span.key.replace(".", "._"))):
         breaks.append(twin.run[0])
     since = history.month(span.library, end) - _DEPRECATED_FOR
     late = [one for one in breaks if start < one < end and history.month(span.library, one) >= since]
     return Span(span.library, span.key, ((start, min(late, default=end)),))
+
+
+def of_the_asker(span: Span, use: Span) -> Span:
+    """The releases that have a new name, from the time at which another library began to use it.
+
+    That library was never tried with the earlier ones, and often declares a floor above them.
+    """
+    start, end = span.run
+    began = history.month(use.library, use.runs[0][0])
+    major = [one.partition(".")[0] for one in history.versions(span.package)]
+    then = [
+        n for n in range(start, end) if history.month(span.library, n) < began and major[n] == major[start]
+    ]
+    return Span(span.library, span.key, ((max(then, default=start), end),))
 
 
 def _of_the_time(name: str, dated: Mapping[str, Release]) -> Requirement | None:
@@ -81,8 +100,8 @@ def _nearest_above(pin: Requirement, dated: Mapping[str, Release]) -> Requiremen
 def _refused(other: str, release: Release, library: str) -> set[int]:
     """The releases of a library that another's release does not accept, or could not be imported with."""
     package = str(distribution(library))
-    limits = [one.specifier for one in listings.requirements(other, release) if one.name == package]
     at = history.index(other, release.version)
+    limits = [one.specifier for one in history.requirements(other, at) if one.name == package]
     return {
         n
         for n, version in enumerate(history.versions(package))
@@ -139,6 +158,14 @@ def suited(
     return stated.merged(found)
 
 
+def lost_model(pins: Mapping[str, Requirement], entry: LogEntry) -> Span | None:
+    """A model in the traceback that came after every release which the pin of transformers allows."""
+    taken = needs.newest(pins["transformers"]) if "transformers" in pins else None
+    names = (name for frame in entry.frames for name in re.findall(r"transformers/models/(\w+)/", frame.path))
+    spans = (history.find("transformers", f"transformers.models.{name}") for name in names)
+    return next((span for span in spans if span and taken and span.runs[0][0] > taken[1]), None)
+
+
 def for_torch(pin: Requirement, torch: str) -> Requirement:
     """Without the last releases of a range, if they could not be imported with the log's torch and others could."""
     library = history.library_of(pin.name)
@@ -155,8 +182,8 @@ def for_torch(pin: Requirement, torch: str) -> Requirement:
 def torch_with(triton: Span) -> str | None:
     """A requirement for the first releases of torch that bring a triton with that name."""
     releases = history.versions("triton")
-    for release in listings.releases("torch"):
-        wanted = (one for one in listings.requirements("torch", release) if one.name == "triton")
+    for at, version in enumerate(history.versions("torch")):
+        wanted = (one for one in history.requirements("torch", at) if one.name == "triton")
         if any(releases[n] in one.specifier for one in wanted for n in triton.indices):
-            return f"torch>={release.version}"
+            return f"torch>={version}"
     return None

@@ -124,7 +124,8 @@ def test_a_pin_that_the_release_already_meets_is_not_printed():
 
 
 @pytest.mark.parametrize(
-    ("python", "first"), [("3.12", "Make the environment with Python 3.10"), ("3.10", "Use a Python")]
+    ("python", "first"),
+    [("3.12", "Make the environment with Python 3.10"), ("3.10", "Take a release that has a wheel")],
 )
 def test_a_failed_build_on_a_new_python_names_an_older_one(python, first):
     log = f"Using /e/lib/python{python}/site-packages/pip\nerror: subprocess-exited-with-error\nFailed building wheel for old"

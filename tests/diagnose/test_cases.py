@@ -87,7 +87,7 @@ def test_a_slip_that_resembles_a_clash_gets_no_pin(name):
 
 def test_a_floor_comes_from_the_message():
     error = "ValueError: The version of PEFT you are using is not compatible, please use a version that is greater than 0.13.1"
-    assert list(pins(explain(error).pip, None)["peft"].filter(["0.13.1", "0.13.2", "0.18.0"])) == ["0.13.2"]
+    assert list(pins(explain(error).pip, None)["peft"].filter(["0.13.0", "0.13.1", "0.18.0"])) == ["0.13.1"]
 
 
 @pytest.mark.parametrize(("python", "line"), [("3.11", True), ("3.12", False)])

@@ -97,7 +97,7 @@ def test_torch_is_not_lowered_for_an_old_library():
     log = raised(
         "ModuleNotFoundError: No module named 'torch._six'", "deepspeed/runtime/utils.py <module> import x"
     )
-    assert explain(log).pip == "pip install --upgrade deepspeed"
+    assert explain(log).pip.startswith("pip install --upgrade deepspeed $(pip list")
 
 
 def test_torch_gets_its_own_triton_back():

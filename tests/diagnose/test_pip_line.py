@@ -181,7 +181,7 @@ def test_a_tool_that_an_isolated_build_lacks_needs_the_isolation_off():
 
 def test_a_name_that_waits_for_another_package_lowers_nothing():
     log = raised("ImportError: cannot import name 'DummyOptim' from 'accelerate.utils'")
-    assert explain(log).pip == "pip install --upgrade deepspeed"
+    assert explain(log).pip.startswith("pip install --upgrade deepspeed $(pip list")
 
 
 @pytest.mark.parametrize("shown", [False, True])
