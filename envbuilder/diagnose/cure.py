@@ -26,7 +26,7 @@ from envbuilder.diagnose import (
 from envbuilder.diagnose.ages import Ages
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Clash
-from envbuilder.diagnose.pip_line import Environment, Line
+from envbuilder.diagnose.pip_line import Environment, Line, same_transformers
 from envbuilder.diagnose.signatures import Signature
 
 _ABSENT = ("missing-package", "no-metadata")
@@ -159,6 +159,7 @@ def _rebuild(binary: str, evidence: str, environment: Environment) -> Line:
     """A binary that does not suit the installed torch: compile it again, or take the release for that torch."""
     if modules.in_group(binary, "for_one_torch"):
         line = environment.for_this_torch("--upgrade", binary)
+        line = same_transformers(line) if binary in ("vllm", "sglang") else line
         return Line(
             line.command, f"{line.note} If torch came from PyTorch's index, add the same --index-url.".strip()
         )
@@ -251,6 +252,9 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     near = {
         name: vintage.for_torch(history.capped(one), shown.get("torch", "")) for name, one in pins.items()
     }
+    if "torch" not in shown and fault.clash and fault.clash.missing and not fault.clash.missing[0].gone:
+        raised = fault.clash.missing[0].package
+        near = {name: vintage.for_any_torch(one) if name == raised else one for name, one in near.items()}
     pins = fitted.pins if fitted else near
     if model := vintage.lost_model(pins, fault.entry):
         name = model.key.rpartition(".")[2]

@@ -56,7 +56,8 @@ _STANDARD = re.compile(
 )
 # A program that catches a failed import, or Python itself under -m, prints the message with no class.
 _BARE_IMPORT = re.compile(
-    r"(?:^|(?:python[\d.]*|(?i:error|fail)[^:]{0,80}): '?|Error\(\")(?=No module named ['\w]|cannot import name ')"
+    r"(?:^|(?:python[\d.]*|(?i:error|fail|exception)[^:]{0,80}): '?|Error\(\")"
+    r"(?=No module named ['\w]|cannot import name ')"
 )
 # A message that was pasted, or printed, without its class.
 _CLASSLESS = {

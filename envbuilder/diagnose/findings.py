@@ -15,7 +15,7 @@ _EXIT = re.compile(
     r"(?:exits with return code|exitcode|exit(?:ed with)?(?: exit)? (?:code|status)|return ?code)"
     r"\s*[=:]?\s*(?P<status>-?\d{1,3})\b"
     r"|(?:died with <Signals\.|terminated with signal |Signal \d+ \(|(?<=\w): )(?P<name>(?-i:SIG[A-Z]+))"
-    r"|(?:got signal:|(?:exited on|killed by) signal) (?P<number>\d{1,2})\b|(?<![^\s\]])(?-i:Killed)$",
+    r"|(?:got signal:|(?:exited on|killed by) signal) (?P<number>\d{1,2})\b|(?<![^\s\]])(?-i:Killed)(?:$| ?: ?9\b)",
     re.IGNORECASE,
 )
 _ERROR_LINE = re.compile(

@@ -197,6 +197,8 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
     )
     if not is_package(module) and not installed and (own or top in groups()["own"]):
         return "own-module"
+    if found.re is _NO_MODULE and re.search(r"\.[A-Z][a-z]+[A-Z]\w*$", module):
+        return "unknown-import"  # most likely a class, imported as if it were a module
     # With no history to go by, a name that an installed package lacks is taken for another release's.
     imported = found.re is not _NO_ATTRIBUTE or top in (
         "tensorflow",

@@ -39,6 +39,12 @@ def _installed(pattern: str) -> str:
     return f"$(pip list --format=freeze | grep -ioE {shlex.quote(f'^{pattern}')})"
 
 
+def same_transformers(line: Line) -> Line:
+    """Within the installed major release. An old package's floor would otherwise take pip to today's."""
+    major = r"$(pip list --format=freeze | sed -nE 's/^(transformers==[0-9]+)\..*/\1.*/p')"
+    return Line(f"{line.command} {major}", line.note) if line.command else line
+
+
 def _only_below(requirement: Requirement, version: str) -> bool:
     later = (
         one

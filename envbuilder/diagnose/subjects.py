@@ -16,7 +16,8 @@ _RELEASES = re.compile(
     r"|\binstalled `?[\w-]+>=\d|\bremoved in (?:v|version |\w+ )?\d+\.\d"
 )
 _SURELY_SETTINGS = re.compile(
-    r"(?<![\w-])--[a-z][\w-]+|\b(?:\w*args|cfg|opt)\.\w|(?i:batch[ _]size.{0,80}(?:divisible|multiple|must|should)"
+    r"(?<![\w-])--[a-z][\w-]+|\b(?:\w*args|cfg|opt|\w*opts)\.\w"
+    r"|(?i:batch[ _]size.{0,80}(?:divisible|multiple|must|should)"
     r"|should set \W?[a-z]+_\w+|equal chunk|multiple of the|divisible by"
     r"|(?:in|de)creas(?:e|ing) \W?[a-z]+_[a-z_]+|\bmax_\w+ must be"
     r"|please (?:specify|set|provide)|requires an eval_dataset)"

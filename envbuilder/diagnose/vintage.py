@@ -15,6 +15,7 @@ from envbuilder.diagnose.listings import Release
 from envbuilder.diagnose.modules import distribution
 
 _DEPRECATED_FOR = 6  # months
+_TORCH_LAGS = 6  # months by which an environment's torch is often older than its libraries
 _MANY_ARGUMENTS = 6  # and of a long signature, one in so many
 _KEPT_NEW = ("transformers", *history.FOLLOW_TORCH)  # an older one loses models, or GPUs
 # With no bound these come in today's release, which seldom suits older libraries, or an older torch.
@@ -177,6 +178,21 @@ def for_torch(pin: Requirement, torch: str) -> Requirement:
     if not good or good[-1] == within[-1]:
         return pin
     return stated.merged([pin, Requirement(f"{pin.name}<={releases[good[-1]]}")])[pin.name]
+
+
+def for_any_torch(pin: Requirement) -> Requirement:
+    """An upgrade without its last releases, if they need a newer torch than is likely. The log shows none."""
+    library, releases = history.library_of(pin.name) or "", history.versions(pin.name)
+    within = [n for n, version in enumerate(releases) if version in pin.specifier]
+    if not within or library in (*history.FOLLOW_TORCH, "vllm"):  # that brings its own
+        return pin
+    likely = history.month(library, within[0]) - _TORCH_LAGS
+    torches = (
+        version
+        for at, version in enumerate(history.versions("torch"))
+        if history.month("torch", at) >= likely and not needs.unmet(library, "torch", within[0], at)
+    )
+    return for_torch(pin, next(torches, ""))
 
 
 def torch_with(triton: Span) -> str | None:

@@ -70,7 +70,7 @@ def test_a_stand_in_at_an_old_address_hides_no_member():
         (raised("ImportError: cannot import name 'split_torch_state_dict_into_shards' from 'huggingface_hub'"), "huggingface-hub", "0.25.2", "0.26.0"),
         (raised("ModuleNotFoundError: No module named 'huggingface_hub.errors'"), "huggingface-hub", "0.25.2", "0.17.3"),
         (raised("AttributeError: module diffusers.models has no attribute unet_2d_condition"), "diffusers", "0.25.1", "0.28.2"),
-        (raised("AttributeError: module 'torchtune.models.llama3' has no attribute 'lora_llama3_70b'"), "torchao", "0.6.1", "0.1"),
+        (raised("AttributeError: module 'torchtune.models.llama3' has no attribute 'lora_llama3_70b'"), "torchao", "0.3.1", "0.1"),
         ("cannot import name 'load_metric' from 'datasets'", "datasets", "2.21.0", "3.0.0"),
     ],
 )  # fmt: skip

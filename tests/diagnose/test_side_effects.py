@@ -143,3 +143,35 @@ def test_a_package_goes_by_the_name_that_works_on_pypi(log, word):
 def test_a_plain_word_elsewhere_is_no_new_address(module, home):
     fix = explain(NO_MODULE.format(module)).fix
     assert (fix.partition("It is now ")[2].partition(". ")[0] or None) == home
+
+
+def test_the_vllm_for_this_torch_keeps_transformers_major_release():
+    log = "ImportError: /e/site-packages/vllm/_C.so: undefined symbol: _ZN3c104cuda9SetDeviceEi"
+    assert given(log, listed="torch==2.2.1\ntransformers==4.38.2")[2:] == [
+        "vllm",
+        "torch==2.2.1",
+        "transformers==4.*",
+    ]
+
+
+def test_an_upgrade_stops_before_it_needs_a_newer_torch():
+    line = explain("AttributeError: module 'torchtune.models.llama3' has no attribute 'lora_llama3_70b'").pip
+    assert list(pins(line, None)["torchtune"].filter(["0.1.1", "0.2.1", "0.3.1"])) == ["0.2.1"]
+
+
+@pytest.mark.parametrize(
+    ("log", "blame"),
+    [
+        (raised(NO_MODULE.format("apex.optimizers.FusedAdam")), "unknown"),
+        ("Exception training model: 'cannot import name 'load_metric' from 'datasets''.", "environment"),
+        (
+            raised(
+                "AssertionError: not possible", "/job/ui.py train assert not shared.cmd_opts.lowvram, 'no'"
+            ),
+            "config",
+        ),
+        ("./run.sh: line 15: 1126 Killed: 9 python train.py", "host"),
+    ],
+)
+def test_the_blame_for_a_rarer_form(log, blame):
+    assert explain(log).blame == blame
