@@ -34,6 +34,16 @@ def problems(versions: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(messages))
 
 
+def toolchain(versions: Mapping[str, str]) -> str:
+    """The toolkit and compiler for the log's torch, if it shows which CUDA that was built for."""
+    cuda = versions.get("torch_cuda", "")
+    if not (gcc := load_matrix().catalog.column("cuda", cuda, "max_gcc")):
+        return ""
+    return (
+        f"For this torch, point CUDA_HOME at the CUDA {cuda} toolkit, and CC and CXX at gcc {gcc} or older."
+    )
+
+
 def _releases(matrix: Matrix, field: str, version: str) -> list[str]:
     """The known versions that a whole or partial one stands for, newest first."""
     return [known for known in matrix.catalog.known[field] if f"{known}.".startswith(f"{version}.")]

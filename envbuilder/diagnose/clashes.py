@@ -24,6 +24,7 @@ from envbuilder.diagnose.history import Clash, Span
 
 _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
 _REGISTERED = re.compile(r"'([\w-]+)' is already used by a Transformers config")
+_FORESIGHT = 12  # months. A library may use a name of another's repository before that is released.
 _PATCHES = "unsloth"  # it rewrites other libraries' source, and only its newest release follows theirs
 
 
@@ -253,6 +254,12 @@ def _on_an_old_stack(entry: LogEntry, span: Span, log: str) -> bool:
     return bool(a_class and span.since and versions.shown(log).get("python", "3.7") in ("3.6", "3.7", "3.8"))
 
 
+def _long_after(span: Span, entry: LogEntry) -> bool:
+    """Whether a name came too long after the release of the library that seems to want it."""
+    asker = ages.sure(ages.read([entry])).get(lookup.side(lookup.asker(entry, span.library)))
+    return bool(asker and history.month(span.library, span.runs[0][0]) > asker.month + _FORESIGHT)
+
+
 def _mixed(span: Span) -> Clash:
     cause = (
         f"{span.library} cannot import its own {span.key}: files or loaded modules of two releases are mixed."
@@ -287,6 +294,8 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
     dated = ages.read([entry]).get(span.library, []) if span.key[0] == ":" else []
     if dated and all(span.includes(str(one.version)) for one in dated):
         return None
+    if _long_after(span, entry):
+        return None
     if span.outlasts(versions.shown(log).get("python")) or (not span.since and sides.too_early(span, log)):
         return None
     last = next(reversed(frames.callers(entry)), None)
@@ -305,7 +314,7 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
         )
     if either := subclasses.either_way(entry, span):
         return either
-    lazy = frames.lazy_importer(entry)
+    lazy = frames.lazy_importer(entry) or frames.only_lazy(entry)
     if span.library in history.FOLLOW_TORCH and (
         not history.find(lazy, f">{span.key}") if lazy else not entry.frames
     ):
@@ -315,7 +324,12 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
     )
     if lazy == "transformers" and trainers and _sooner("peft", lazy, span):
         lazy = "peft"  # which its Trainer imports
-    if lazy == span.library and not entry.frames and lookup.dotted(entry) and not _imported_by_another(span):
+    if (
+        lazy == span.library
+        and not frames.callers(entry)
+        and lookup.dotted(entry)
+        and not _imported_by_another(span)
+    ):
         return _mixed(span)
     if any(frame.path.endswith("torch/serialization.py") for frame in frames.callers(entry)[-1:]):
         cause = f"The file was saved with another release of {span.library}, which has {span.key}."

@@ -34,6 +34,16 @@ _ABSENT = ("missing-package", "no-metadata")
 # Only some release or package will do, and `make` must be told which.
 _NEED_A_PIN = ("removed-api", "outdated-override", "unsupported-release", "unsolvable-requirements", *_ABSENT)
 _OF_A_BUILDS_TOOLS = (*_ABSENT, "setuptools-missing")
+_OF_THE_TOOLKIT = (
+    "extension-cuda-mismatch",
+    "extension-never-built",
+    "gcc-too-new",
+    "missing-cuda-header",
+    "nvcc-missing",
+    "op-build-failed",
+    "op-never-loaded",
+    "op-not-built",
+)
 _USE_THE_HUB = ("accelerate", "datasets", "diffusers", "peft")
 _OLD_PYTHONS = ("3.6", "3.7", "3.8")  # on any other, no release is so old that it lacks a basic name
 # Their setup.py downloads a wheel if it finds one, which may be the one that has just failed.
@@ -149,11 +159,12 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
 
 
 def _with_neighbours(
-    pins: dict[str, Requirement], limits: dict[str, Requirement], seen: list[str], words: str
+    pins: dict[str, Requirement], limits: dict[str, Requirement], seen: list[str], words: str, lowered: bool
 ) -> tuple[dict[str, Requirement], list[Requirement]]:
     """The pins, with the limits that keep the libraries importable. Then limits on what may not be installed."""
     pinned = [limits[name] for name in pins if limits[name].specifier]
-    above = stated.merged(one for pin in pinned for one in needs.dependents(pin))
+    floors = [] if lowered else [one for pin in pinned for one in needs.left_behind(pin)]
+    above = stated.merged([*(one for pin in pinned for one in needs.dependents(pin)), *floors])
     below = [one for pin in pinned for one in (*needs.ceilings(pin), *needs.of_a_trainer(pin, words))]
     more = stated.merged([*below, *above.values()])
     refused = stated.contradictory(stated.merged([*limits.values(), *more.values()]))
@@ -293,9 +304,9 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     near = {
         name: vintage.for_torch(history.capped(one), shown.get("torch", "")) for name, one in pins.items()
     }
-    if "torch" not in shown and fault.missing and not fault.missing.gone:
-        raised = fault.missing.package
-        near = {name: vintage.for_any_torch(one) if name == raised else one for name, one in near.items()}
+    if fault.missing and not fault.missing.gone and (raised := fault.missing.package) in near:
+        near[raised] = vintage.for_its_neighbours(near[raised], fault.ages)
+        near[raised] = near[raised] if "torch" in shown else vintage.for_any_torch(near[raised])
     pins = fitted.pins if fitted else near
     if model := vintage.lost_model(pins, fault.entry):
         name = model.key.rpartition(".")[2]
@@ -316,7 +327,9 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         named = builds.well_known(log)
 
     advised = fault.clash.advice if fault.clash else ""
-    pins, unseen = _with_neighbours(pins, limits, frames.packages_used(entries), f"{fault.words} {advised}")
+    pins, unseen = _with_neighbours(
+        pins, limits, frames.packages_used(entries), f"{fault.words} {advised}", lowered
+    )
     unseen = [one for one in unseen if not fitted or one.name not in fitted.weighed]
     limits = stated.merged([*limits.values(), *pins.values()])
 
@@ -328,6 +341,7 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     if line.command and environment.windows:  # cmd knows no single quotes, and would take > for a redirection
         line = replace(line, command=line.command.replace("'", '"'))
     notes = [fitted.note if fitted else other_side, line.note]
+    notes += [advice.toolchain(shown)] if signature.kind in _OF_THE_TOOLKIT else []
     notes += [copies.note(fault.entry, log)] if signature.kind != "stray-launcher" else []
     if line.command and lowered and not fitted:
         notes.append(vintage.later_models(pins, fault.entry))

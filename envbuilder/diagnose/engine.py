@@ -112,6 +112,8 @@ def _set_aside(reading: Reading, chosen: list[Finding]) -> list[str]:
     notes = [signature.cause for signature in reading.harmless]
     if not chosen:
         return notes
+    if chosen[-1].entry.cut:
+        notes.insert(0, "The log ends before the exception, so this is judged by its frames alone.")
     if chosen[-1].standing in (Standing.HANDLED, Standing.WARNED):
         notes.insert(0, "Nothing shows that this ended the run.")
     others = [
@@ -142,11 +144,6 @@ def _evidence(reading: Reading, chosen: list[Finding]) -> list[str]:
     return [line for finding in (*chosen[:1], *more, *chosen[1:]) for line in _quote(finding)]
 
 
-def _ends_in_a_traceback(log: str, entries: list[LogEntry]) -> bool:
-    framed = any('File "' in line for line in log.rsplit("\n", 3)[-3:])
-    return framed and "Traceback (most recent" in log and not any(entry.error for entry in entries)
-
-
 def _may_be_a_clash(signature: Signature) -> bool:
     about_names = signature.topic in ("frames", "packages") or signature.kind in _OVER_NAMES
     return (
@@ -159,7 +156,7 @@ def _may_be_a_clash(signature: Signature) -> bool:
 def _advice(signature: Signature, entry: LogEntry | None, own: str) -> str:
     """A kind that covers many messages knows less than the message does."""
     general = signature.topic in ("frames", "settings") or (signature.broad and signature.topic == "packages")
-    if general and entry and entry.error and (remedy := stated.remedy(entry.text)):
+    if general and entry and not entry.cut and (remedy := stated.remedy(entry.text)):
         known = f" {own}" if signature.topic == "settings" and not signature.broad else ""
         return f'{_QUOTED} "{remedy}"{known}'
     return own
@@ -192,7 +189,7 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
         hit = Hit(signatures()[stage["hang"]], 0, 0, {})
         quotes = [marker, *quotes]
     plain = "\n".join(line.text for line in found)
-    if hit.signature.kind == "no-error" and _ends_in_a_traceback(plain, entries):
+    if hit.signature.kind == "no-error" and any(one.cut for one in entries):
         hit = Hit(signatures()["cut-traceback"], 0, 0, {})
     entry = chosen[-1].entry if chosen else None
     raised = entry if entry and (entry.error or entry.failed_import) else None
@@ -240,7 +237,7 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
     dated = ages.read(entries)
     shown = ages.versions(dated) | versions.shown(plain)
     values["binary"] = _binary(entry, evidence, signature)
-    words = f"{evidence} {entry.text} {frames.raiser(entry)}" if entry else evidence
+    words = f"{evidence} {entry.text} {frames.raiser(entry)} {values['unbuilt']}" if entry else evidence
     own_fix = signature.fix_for(words).format_map(values)
     fix = clash.advice if clash else _advice(signature, entry, own_fix)
     pip = command = None

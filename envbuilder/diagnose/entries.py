@@ -73,9 +73,11 @@ _CAUGHT = re.compile(
 _LAST_WORDS = re.compile(r"(?:raise (?:\w+\.)*(?P<name>[A-Z]\w+)\(f?[\"']?|assert )(?P<message>.*)")
 _CUT_QUOTE = re.compile(r" (?:from|named|attribute|argument) '[\w.]+$")
 _CUT_MODULE = re.compile(r"(ImportError: cannot import name '\w+' from ')([\w.]*)$")
+_NO_MODULE = "ModuleNotFoundError: No module named '"
 _ONE_LINE = {"KeyError", "IndexError", "NameError", "ZeroDivisionError", "TypeError", "UnboundLocalError"}
 _MESSAGE_LINES = 24
 _FRAGMENT = 5  # entries. In a longer log, a message with no class was more likely caught, unless it is first.
+_AFTER_A_CUT = 3  # lines: the source, its carets, and the start of the next
 _PATIENCE = 40  # the lines of other output that may come between a frame and its exception
 
 
@@ -111,6 +113,7 @@ class LogEntry:
     frames: list[Frame] = field(default_factory=list)
     warning: bool = False
     failed_import: bool = False  # it has an ImportError's words, and no class
+    cut: bool = False  # the log ends in its frames
     aside: Literal["ignored", "thread"] | None = None  # an exception that cannot have ended the process
     follows: "LogEntry | None" = None  # the exception that was being handled
     explicit: bool = False  # raised `from` that one
@@ -132,6 +135,9 @@ class LogEntry:
             and origin[1].startswith(cut[2])
         ):
             return f"{cut[1]}{origin[1]}'"
+        needed = self.frames and re.match(r"(?:from|import) (\w+)", self.frames[-1].source)
+        if needed and self.error == "ModuleNotFoundError" and _NO_MODULE.startswith(text):
+            return f"{_NO_MODULE}{needed[1]}'"
         return f"{text}'" if self.error and _CUT_QUOTE.search(text[-200:]) else text
 
 
@@ -260,6 +266,11 @@ class _Stream:
             name = found["name"] or "AssertionError"
             self._entries.append(LogEntry([f"{name}: {found['message']}"], rank, name, self._frames))
 
+    def cut(self, rank: int | None) -> None:
+        """Record a traceback that the log ends in."""
+        if self._frames and self._since_frame <= _AFTER_A_CUT and not self._aside:
+            self._entries.append(LogEntry([str(self._frames[-1])], rank, frames=self._frames, cut=True))
+
     def _end_warning(self, rank: int | None) -> None:
         """Python prints the call after a warning's text. Only the first line of that text says that it is one."""
         last = [entry for entry in self._entries[-_MESSAGE_LINES:] if entry.rank == rank]
@@ -308,14 +319,17 @@ def parse(lines: Iterable[Line]) -> list[LogEntry]:
     """Entries in the log's order. Each rank is read on its own, so ranks may interleave."""
     entries: list[LogEntry] = []
     streams: defaultdict[int | None, _Stream] = defaultdict(lambda: _Stream(entries))
-    for line in lines:
-        streams[line.rank].feed(line)
+    last = None
+    for last in lines:
+        streams[last.rank].feed(last)
     if not any(entry.frames for entry in entries):
         for rank, stream in streams.items():
             stream.close(rank)
     if any(entry.error for entry in entries):
         return entries
     whole = len(entries) <= _FRAGMENT
+    if last:
+        streams[last.rank].cut(last.rank)
     return [
         _with_its_class(entry)
         if whole or "command error: " in entry.text or (not n and _BY_ITS_WORDS.match(entry.text))

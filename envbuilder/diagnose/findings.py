@@ -6,9 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from envbuilder.diagnose import cuts
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.frames import IMPORT_ERRORS, library_frames, raiser
 from envbuilder.diagnose.judge import judge
+from envbuilder.diagnose.modules import distribution
 from envbuilder.diagnose.signatures import CASE, Hit, Signature, search, signatures
 
 _EXIT = re.compile(
@@ -20,8 +22,9 @@ _EXIT = re.compile(
 )
 _ERROR_LINE = re.compile(
     r"(?i:\b(?:error|fatal) ?:)|\b(?:ERROR|FATAL|CRITICAL)\b|\bwhat\(\):|terminating (?:due to|with) uncaught|^Error "
-    r"|: No module named |: command not found"
+    r"|: No module named |: command not found|sh: \d+: \S+: not found$"
 )
+_SAYS_TO_INSTALL = re.compile(r"not installed\b.{0,80}\b[Pp]lease (?:run\b.{0,200})?\binstall\b")
 _NO_NEWS = re.compile(r"collect2: error|ld returned \d|dependency resolver does not|^\W*ERROR\W*$")
 _PROGRESS = re.compile(
     r"(?<![/_a-z])(loss|step|iter|iteration)['\"]?[ =:\[]{1,4}(\d[\d.]*)|(\|) *(\d+)/\d+ \[", re.IGNORECASE
@@ -49,12 +52,13 @@ class Standing(IntEnum):
     OUTLIVED = 2  # an exception in a thread, or one after which steps were still printed
     ECHO = 3  # what a rank says when another has failed
     PRINTED = 4  # a known error with no exception
-    UNRECOGNISED = 5
-    WARNED = 6  # a warning that is a fault in itself
-    WRAPPER = 7  # a launcher's report
-    HANDLED = 8  # an error that the program caught, or ran on after
-    CLEAN_UP = 9
-    CLUE = 10  # a warning: it can explain a failure, but is none
+    CUT = 5  # a traceback without its exception
+    UNRECOGNISED = 6
+    WARNED = 7  # a warning that is a fault in itself
+    WRAPPER = 8  # a launcher's report
+    HANDLED = 9  # an error that the program caught, or ran on after
+    CLEAN_UP = 10
+    CLUE = 11  # a warning: it can explain a failure, but is none
 
 
 @dataclass(frozen=True)
@@ -175,6 +179,8 @@ def _standing(finding: Finding) -> Standing:
     entry, signature = finding.entry, finding.signature
     if entry.aside == "ignored":
         return Standing.CLEAN_UP
+    if entry.cut:
+        return Standing.CUT if signature.blame != "unknown" else Standing.CLUE
     if signature.role == "wrapper" or signal.SIGTERM in signature.signals:  # launchers stop the other ranks
         return Standing.WRAPPER
     if entry.warning and signature.role == "cause":
@@ -210,7 +216,17 @@ def _doubted(finding: Finding, caught: bool) -> Standing | None:
     return Standing.PRINTED if finding.survived else None
 
 
+def _of_a_line(text: str) -> str:
+    """The kind of an error that is printed with no exception."""
+    command = re.search(r"(?<![\w/.-])([a-z][\w-]+?)(?:-cli)?: (?:command )?not found$", text)
+    if command and distribution(command[1].replace("-", "_")):
+        return "launcher-missing"
+    return "unsupported-release" if _SAYS_TO_INSTALL.search(text[:500]) else "unrecognised-error"
+
+
 def _hit(entry: LogEntry, hits: list[Hit]) -> Hit | None:
+    if entry.cut:
+        return cuts.judge(entry)
     if best := _best(entry, hits):
         return best
     if any(hit.signature.role == "harmless" for hit in hits) and not entry.frames:
@@ -220,7 +236,7 @@ def _hit(entry: LogEntry, hits: list[Hit]) -> Hit | None:
     if entry.failed_import:
         return judge(entry)
     if not entry.warning and (found := _ERROR_LINE.search(entry.text)) and not _NO_NEWS.search(entry.text):
-        return Hit(signatures()["unrecognised-error"], *found.span(), {})
+        return Hit(signatures()[_of_a_line(entry.text)], *found.span(), {"package": "The run"})
     return None
 
 

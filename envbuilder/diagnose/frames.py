@@ -65,6 +65,11 @@ def lazy_importer(entry: LogEntry) -> str | None:
     return found[1] if found and distribution(found[1]) else None
 
 
+def only_lazy(entry: LogEntry) -> str | None:
+    """The package whose lazy import is all that a notebook shows of a traceback."""
+    return entry.frames[0].package if [f.function for f in entry.frames] == ["_get_module"] else None
+
+
 def only_the_program(entry: LogEntry, *, wrong_shape: bool) -> bool:
     """Whether no other release of a package could have changed the outcome."""
     same = entry.error in _SAME_IN_EVERY_RELEASE or (wrong_shape and entry.error == "RuntimeError")
@@ -114,6 +119,9 @@ def while_importing(entry: LogEntry) -> str | None:
         if imported and frame.function == "<module>" and frame.package not in (None, "python"):
             last = next(f for f in reversed(below) if f.package != "python" and f.function != "__getattr__")
             return last.package
+    hidden = len(above) > len(below) and re.match(r"import \w|from [\w.]+ import ", above[0].source)
+    if hidden and (running := [f.package for f in below if f.package != "python"]):
+        return running[-1]  # a notebook leaves out the frames in between
     last = entry.frames[-1]
     alone = len(entry.frames) == 1 and last.function == "<module>" and not _SCRIPT.search(last.path)
     alone = alone and "args." not in last.source

@@ -2,7 +2,7 @@
 
 import re
 
-from envbuilder.diagnose import frames, imports, subjects
+from envbuilder.diagnose import frames, imports, stated, subjects
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.frames import IMPORT_ERRORS
 from envbuilder.diagnose.lookup import CALL
@@ -17,6 +17,9 @@ _CHANGING = re.compile(
     r"TypeError: (?P<callee>Accelerator|(?:Seq2Seq)?TrainingArguments|Seq2SeqTrainer|LoraConfig"
     r"|(?:SFT|DPO|PPO|GRPO|ORPO|KTO|Reward)(?:Trainer|Config))"
     r"\.__init__\(\) got an unexpected keyword argument '(?P<argument>\w+)"
+)
+_OF_A_MODEL = re.compile(
+    r"TypeError: (?P<callee>\w+For[A-Z]\w+)\.__init__\(\) got an unexpected keyword argument '(?P<argument>\w+)"
 )
 _NO_PROGRAM = re.compile(r"No such file or directory: '([\w.+-]+)'")
 _CHECKING = re.compile(
@@ -131,6 +134,7 @@ _COLUMN = re.compile(
 # A library puts None in place of a class that it could not import.
 _NO_CLASS = re.compile(r"TypeError: isinstance\(\) arg 2 must be a type.*\bisinstance\([^,]+, [A-Z]\w+\)")
 _OF_ANY_CLASS = re.compile(r"AttributeError: '(?!NoneType)[A-Z]\w+' object has no attribute")
+_UNEXPLAINED = ("unrecognised-error", "library-error", "rejected-input")
 _BY_SUBJECT = {"settings": "rejected-settings", "data": "rejected-input"}
 
 
@@ -200,9 +204,10 @@ def _judge_frameless(entry: LogEntry, values: dict[str, str]) -> str:
     if subjects.about_releases(entry.text) or (error in IMPORT_ERRORS and "cannot import" not in entry.text):
         return "unsupported-release"
     about = subjects.subject(entry.text) if error in {*_MISUSE, *_REFUSALS, "Exception"} - _SLIPS else None
-    if (error in _REFUSALS and subjects.surely_settings(entry.text)) or (
-        about == "settings" and error != "TypeError"
-    ):
+    told = subjects.surely_settings(entry.text) or (about != "data" and stated.remedy(entry.text))
+    if (error in _REFUSALS and told) or (about == "settings" and error != "TypeError"):
+        return "rejected-settings"
+    if re.search("Config(?:uration)?Error$", str(error)):
         return "rejected-settings"
     signature_changed = re.search(r"(?:keyword|positional) argument", entry.text)
     about = (
@@ -349,7 +354,7 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
         if "-packages/" in entry.text:
             return "import-failed" if frames.while_importing(entry) else "library-error"
         return "rejected-settings" if frame.package in _SETTINGS_READERS else "missing-file"
-    if frame.function == "_import_module_from_library" and "cannot open shared" in entry.text:
+    if frame.function == "_import_module_from_library" and error == "ImportError":
         return "extension-never-built"
     if frame.generated:
         return "unrecognised-error"
@@ -402,6 +407,8 @@ def judge(entry: LogEntry) -> Hit:
         kind = "import-failed" if lazy and not entry.follows else _judge_frameless(entry, values)
     elif not kind and frame:
         kind = "library-error" if frame.package == "envbuilder" else _judge(entry, frame, values)
+    if kind in _UNEXPLAINED and (loaded := _OF_A_MODEL.match(entry.text)):
+        kind, values = "unknown-model-argument", loaded.groupdict()
     if kind != "package-clash" and (changed := _CHANGING.match(entry.text)):
         kind, values = "unknown-argument", changed.groupdict()
     missing = imports.missing(entry) if lazy else None  # its message has the reason on a later line

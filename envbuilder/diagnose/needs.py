@@ -210,3 +210,16 @@ def dependents(pin: Requirement) -> list[Requirement]:
         if early and (before := min(early, key=lambda one: one.runs).before()):
             limits.append(Requirement(before))
     return limits
+
+
+def left_behind(pin: Requirement) -> list[Requirement]:
+    """Floors for the libraries whose earlier releases import a name that the pinned release has dropped."""
+    if not (taken := newest(pin)):
+        return []
+    library, release = taken
+    return [
+        Requirement(f"{other}>={need.gone}")
+        for other in _BUILT_ON.get(library, ())
+        for need in history.matching(other, rf"!{library}\.\S+")
+        if need.gone and (span := history.find(library, need.key[1:])) and span.runs[-1][1] <= release
+    ]

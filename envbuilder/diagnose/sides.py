@@ -5,7 +5,7 @@ from typing import Literal
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuilder.diagnose import history, stated, versions
+from envbuilder.diagnose import history, needs, stated, versions, vintage
 from envbuilder.diagnose.ages import Ages
 from envbuilder.diagnose.history import Span
 
@@ -42,11 +42,14 @@ def settled(span: Span, pin: Requirement, log: str, ages: Ages) -> tuple[Require
     if not span.gone or not span.since or span.library in history.FOLLOW_TORCH:
         return pin, ""
     near = stated.merged([pin, history.capped(Requirement(f"{pin.name}>={span.first}"))])[pin.name]
-    releases = history.versions(pin.name)
+    near, releases = vintage.for_its_neighbours(near, ages), history.versions(pin.name)
     if [*near.specifier.filter(releases)][-1:] in ([], [*pin.specifier.filter(releases)][-1:]):
         return pin, ""
     if side := _side(span, log, ages):
         return near if side == "before" else pin, ""
     if history.month(span.library, span.run[0]) < _STILL_INSTALLED:
         return pin, ""
-    return pin, f"But if your {pin.name} is older than {span.first}, install {stated.spelled(near)!r}."
+    wanted = " ".join(
+        repr(stated.spelled(one)) for one in stated.merged([near, *needs.ceilings(near)]).values()
+    )
+    return pin, f"But if your {pin.name} is older than {span.first}, install {wanted}."

@@ -16,10 +16,12 @@ from envbuilder.diagnose.modules import distribution
 
 _DEPRECATED_FOR = 6  # months
 _TORCH_LAGS = 6  # months by which an environment's torch is often older than its libraries
+_NEIGHBOURS_LAG = 2  # and by which its libraries are older than a name that it lacks
 _MANY_ARGUMENTS = 6  # and of a long signature, one in so many
 _KEPT_NEW = ("transformers", *history.FOLLOW_TORCH)  # an older one loses models, or GPUs
 # With no bound these come in today's release, which seldom suits older libraries, or an older torch.
 _WITH_EACH_OTHER = ("accelerate", "datasets", "diffusers", "liger_kernel", "peft", "transformers", "trl")
+_KEPT_UP_WITH = ("accelerate", "datasets", "peft")  # the others are tried with their newest releases alone
 _WITH_TORCH = ("deepspeed", "flash_attn", "torchao")
 _MONTHS_AFTER_A_LIBRARY, _MONTHS_AFTER_TORCH = 3, 9
 
@@ -98,6 +100,24 @@ def _nearest_above(pin: Requirement, dated: Mapping[str, Release]) -> Requiremen
     return stated.merged([pin, history.capped(Requirement(f"{pin.name}{floors[0]}"))])[pin.name]
 
 
+def _for_its_asker(pin: Requirement, dated: Mapping[str, Release]) -> Requirement:
+    """A floor that a message states, up to the time of the library that states it.
+
+    Libraries keep a floor long after they have outgrown it, and a ceiling near it would lower a release that works.
+    """
+    library = history.library_of(pin.name) or ""
+    if library not in _KEPT_UP_WITH or {one.operator for one in pin.specifier} != {">="}:
+        return pin
+    others = [one for one in _WITH_EACH_OTHER if one != library]
+    rows = (row for one in others for row in history.matching(one, f"[=~]{re.escape(stated.spelled(pin))}"))
+    stated_until = min((history.month(row.library, max(row.indices)) for row in rows), default=0)
+    time = max((dated[one].month for one in others if one in dated), default=stated_until)
+    near = history.capped(pin).specifier
+    then = [one for n, one in enumerate(history.versions(pin.name)) if history.month(library, n) <= time]
+    far = then and then[-1] in pin.specifier and then[-1] not in near
+    return Requirement(f"{pin},<={then[-1]}") if far else pin
+
+
 def _refused(other: str, release: Release, library: str) -> set[int]:
     """The releases of a library that another's release does not accept, or could not be imported with."""
     package = str(distribution(library))
@@ -151,9 +171,9 @@ def suited(
     dated, found = ages.sure(known), list[Requirement]()
     for name, pin in pins.items():
         if name in demanded or pin.extras:
-            found.append(pin)
+            found.append(_for_its_asker(pin, dated))
         elif pin.specifier:
-            found += _accepted(_nearest_above(pin, dated), span, known)
+            found += _accepted(_for_its_asker(_nearest_above(pin, dated), dated), span, known)
         else:
             found.append(_of_the_time(name, dated) or _with_its_module(name, entry) or pin)
     return stated.merged(found)
@@ -202,6 +222,36 @@ def for_any_torch(pin: Requirement) -> Requirement:
         if history.month("torch", at) >= likely and not needs.unmet(library, "torch", within[0], at)
     )
     return for_torch(pin, next(torches, ""))
+
+
+def _accepts(library: str, release: int, other: str, at: int) -> bool:
+    package = str(distribution(other))
+    limits = (one for one in history.requirements(library, release, of_extras=False) if one.name == package)
+    version = history.versions(package)[at]
+    return all(version in one.specifier for one in limits) and not needs.unmet(library, other, release, at)
+
+
+def for_its_neighbours(pin: Requirement, known: Ages) -> Requirement:
+    """An upgrade without its last releases, if they need newer libraries than an environment from before it has.
+
+    Such a release fails to import, or has pip take today's release of what it needs.
+    """
+    library, releases = history.library_of(pin.name) or "", history.versions(pin.name)
+    within = good = [n for n, version in enumerate(releases) if version in pin.specifier]
+    if not within or library not in _WITH_EACH_OTHER:
+        return pin
+    for other in (one for one in _WITH_EACH_OTHER if one != library and one not in known):
+        recent = (
+            at
+            for at in range(len(history.versions(str(distribution(other)))))
+            if history.month(other, at) >= history.month(library, within[0]) - _NEIGHBOURS_LAG
+        )
+        if (at := next((at for at in recent if _accepts(library, within[0], other, at)), None)) is not None:
+            good = [n for n in good if _accepts(library, n, other, at)]
+    if good[-1] == within[-1]:
+        return pin
+    ceiling = Span(library, "", ((good[0], good[-1] + 1),)).until()
+    return stated.merged([pin, Requirement(ceiling)])[pin.name]
 
 
 def torch_with(triton: Span) -> str | None:
