@@ -28,6 +28,7 @@ _SERVES = re.compile(
 )
 _NEVER_RUN = re.compile(r"(?:\w+\.)?TYPE_CHECKING|__name__ == '__main__'")
 _SERVED = re.compile(r'"(\w+)": ')
+_OFFERED = re.compile(r"(?m)^__all__(?: \+?= |\.extend\()[\[(]([^])]*)")
 _GUARD = re.compile(r"is_(\w+)_available\(\)")
 _RENAMED = re.compile(r"(?s)@deprecate_kwarg\(\s*(?:old_name=)?\"(\w+)\"(?=.*?def (\w+))")
 # How a library tells, before it drops a name, what takes its place.
@@ -53,6 +54,7 @@ class Class:
 class Module:
     names: set[str] = field(default_factory=set)  # defined here
     imported: set[str] = field(default_factory=set)  # from the same library
+    borrowed: set[str] = field(default_factory=set)  # from another
     optional: dict[str, str] = field(default_factory=dict)  # names that are there only with another package
     stars: list[str] = field(default_factory=list)
     exported: list[str] | None = None
@@ -115,8 +117,8 @@ def _take(nodes: list[ast.stmt], module: Module, package: str) -> None:
             for alias in node.names:
                 if alias.name == "*":
                     module.stars.append(origin)
-                elif own:
-                    module.imported.add(alias.asname or alias.name)
+                else:
+                    (module.imported if own else module.borrowed).add(alias.asname or alias.name)
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             module.names.add(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -174,6 +176,8 @@ def read_module(source: str, package: str, others: Collection[str], *, signature
         old: module.classes[new] for old, new in _ALIAS.findall(source) if new in module.classes
     }
     _take(_parse("\n".join(top)) or _parse(source), module, package)
+    offered = {name for listed in _OFFERED.findall(source) for name in re.findall(r"\w+", listed)}
+    module.names |= module.borrowed & offered  # as torch offers math's `inf`
     if _LAZY.search(source) and "_import_structure = {" in source:  # it replaces itself with what that lists
         quoted = set(re.findall(r"[\"'](\w+)[\"']", source))
         module.names &= quoted
