@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from envbuilder.diagnose import (
@@ -24,6 +25,7 @@ from envbuilder.diagnose.history import Clash, Span
 
 _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
 _REGISTERED = re.compile(r"'([\w-]+)' is already used by a Transformers config")
+_FIRST_WITH_TRITON = "torch>=2.0.0"
 _FORESIGHT = 12  # months. A library may use a name of another's repository before that is released.
 _PATCHES = "unsloth"  # it rewrites other libraries' source, and only its newest release follows theirs
 
@@ -147,8 +149,12 @@ def _bystander(span: Span, asker: str) -> str:
 def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
     """`shown` is the installed release of the span's library."""
     library = span.library
-    if (library, asker) == ("triton", "torch"):
-        cause = f"torch needs {span.key}, which the installed triton lacks."
+    # If the triton of every torch has the name, the installed one is not torch's, and a pin would only lower torch.
+    basic = library == "triton" and not span.gone and vintage.torch_with(span) == _FIRST_WITH_TRITON
+    if basic or (library, asker) == ("triton", "torch"):
+        cause = f"{asker} needs {span.key}, which the installed triton lacks.".replace(
+            "the program", "The program"
+        )
         return Clash(
             "torch-triton", cause, "Let pip put back the triton that this torch requires.", ("torch",)
         )
@@ -260,6 +266,13 @@ def _long_after(span: Span, entry: LogEntry) -> bool:
     return bool(asker and history.month(span.library, span.runs[0][0]) > asker.month + _FORESIGHT)
 
 
+def _before_its_python(span: Span, log: str) -> bool:
+    """Whether every torch that the log's Python can have has the name."""
+    earlier = span.before() if span.library == "torch" and not span.gone else None
+    last = needs.newest_python(Requirement(earlier)) if earlier else None
+    return bool(last and int(versions.shown(log).get("python", "3.0").partition(".")[2]) > last)
+
+
 def _mixed(span: Span) -> Clash:
     cause = (
         f"{span.library} cannot import its own {span.key}: files or loaded modules of two releases are mixed."
@@ -294,7 +307,7 @@ def explain(entry: LogEntry, log: str) -> Clash | None:
     dated = ages.read([entry]).get(span.library, []) if span.key[0] == ":" else []
     if dated and all(span.includes(str(one.version)) for one in dated):
         return None
-    if _long_after(span, entry):
+    if _long_after(span, entry) or _before_its_python(span, log):
         return None
     if span.outlasts(versions.shown(log).get("python")) or (not span.since and sides.too_early(span, log)):
         return None

@@ -10,6 +10,7 @@ from envbuilder.diagnose import (
     advice,
     ages,
     builds,
+    checkouts,
     copies,
     fit,
     frames,
@@ -336,6 +337,11 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
     torch = shown.get("torch", "")
     allowed = torch.count(".") > 1 and ("torch" not in limits or limits["torch"].specifier.contains(torch))
     environment = Environment(torch if allowed else "", shown.get("python", ""), versions.on_windows(log))
+    unknown = signature.kind == "removed-api" and not pins and not fault.clash
+    if unknown and signature.fix_for(fault.words) == signature.fix:
+        dated = checkouts.of_its_time(fault.entry, fault.values["owner"], environment)
+        if dated:
+            return Cure(dated.command, instead=dated.note)
     line = _line(fault, {name: limits[name] for name in pins}, named, environment)
     line = environment.with_followers(line, unseen, [] if fitted else _on_the_hub(limits, pins, lowered))
     if line.command and environment.windows:  # cmd knows no single quotes, and would take > for a redirection

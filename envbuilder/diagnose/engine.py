@@ -189,7 +189,11 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
         hit = Hit(signatures()[stage["hang"]], 0, 0, {})
         quotes = [marker, *quotes]
     plain = "\n".join(line.text for line in found)
-    if hit.signature.kind == "no-error" and any(one.cut for one in entries):
+    if (
+        hit.signature.kind == "no-error"
+        and "Traceback (most recent" in plain
+        and any(one.cut for one in entries)
+    ):
         hit = Hit(signatures()["cut-traceback"], 0, 0, {})
     entry = chosen[-1].entry if chosen else None
     raised = entry if entry and (entry.error or entry.failed_import) else None

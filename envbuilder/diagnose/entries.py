@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 from envbuilder.diagnose.lines import RECORD, Line
+from envbuilder.diagnose.modules import is_package
 
 _PATH = r"(?P<path>(?:\w:)?[\w./\\~+-]{1,500}\.py|<ipython-input[\w-]{1,40}>)"
 _FRAMES = [
@@ -72,7 +73,7 @@ _CAUGHT = re.compile(
 )
 _LAST_WORDS = re.compile(r"(?:raise (?:\w+\.)*(?P<name>[A-Z]\w+)\(f?[\"']?|assert )(?P<message>.*)")
 _CUT_QUOTE = re.compile(r" (?:from|named|attribute|argument) '[\w.]+$")
-_CUT_MODULE = re.compile(r"(ImportError: cannot import name '\w+' from ')([\w.]*)$")
+_CUT_MODULE = re.compile(r"(ImportError: cannot import name '\w+' from) ?'?([\w.]*)$")
 _NO_MODULE = "ModuleNotFoundError: No module named '"
 _ONE_LINE = {"KeyError", "IndexError", "NameError", "ZeroDivisionError", "TypeError", "UnboundLocalError"}
 _MESSAGE_LINES = 24
@@ -134,8 +135,9 @@ class LogEntry:
             and (cut := _CUT_MODULE.match(text))
             and origin[1].startswith(cut[2])
         ):
-            return f"{cut[1]}{origin[1]}'"
-        needed = self.frames and re.match(r"(?:from|import) (\w+)", self.frames[-1].source)
+            return f"{cut[1]} '{origin[1]}'"
+        needed = self.frames and re.match(r"(?:from|import) (\w+)(?:(\.)|$| )", self.frames[-1].source)
+        needed = needed if needed and not (needed[2] and is_package(needed[1])) else None  # or only a part
         if needed and self.error == "ModuleNotFoundError" and _NO_MODULE.startswith(text):
             return f"{_NO_MODULE}{needed[1]}'"
         return f"{text}'" if self.error and _CUT_QUOTE.search(text[-200:]) else text

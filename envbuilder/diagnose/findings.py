@@ -10,7 +10,6 @@ from envbuilder.diagnose import cuts
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.frames import IMPORT_ERRORS, library_frames, raiser
 from envbuilder.diagnose.judge import judge
-from envbuilder.diagnose.modules import distribution
 from envbuilder.diagnose.signatures import CASE, Hit, Signature, search, signatures
 
 _EXIT = re.compile(
@@ -22,7 +21,7 @@ _EXIT = re.compile(
 )
 _ERROR_LINE = re.compile(
     r"(?i:\b(?:error|fatal) ?:)|\b(?:ERROR|FATAL|CRITICAL)\b|\bwhat\(\):|terminating (?:due to|with) uncaught|^Error "
-    r"|: No module named |: command not found|sh: \d+: \S+: not found$"
+    r"|: No module named |: command not found"
 )
 _SAYS_TO_INSTALL = re.compile(r"not installed\b.{0,80}\b[Pp]lease (?:run\b.{0,200})?\binstall\b")
 _NO_NEWS = re.compile(r"collect2: error|ld returned \d|dependency resolver does not|^\W*ERROR\W*$")
@@ -218,10 +217,8 @@ def _doubted(finding: Finding, caught: bool) -> Standing | None:
 
 def _of_a_line(text: str) -> str:
     """The kind of an error that is printed with no exception."""
-    command = re.search(r"(?<![\w/.-])([a-z][\w-]+?)(?:-cli)?: (?:command )?not found$", text)
-    if command and distribution(command[1].replace("-", "_")):
-        return "launcher-missing"
-    return "unsupported-release" if _SAYS_TO_INSTALL.search(text[:500]) else "unrecognised-error"
+    needed = _SAYS_TO_INSTALL.search(text[:500]) and not re.search("[Ff]all(?:ing)? ?back", text)
+    return "unsupported-release" if needed else "unrecognised-error"
 
 
 def _hit(entry: LogEntry, hits: list[Hit]) -> Hit | None:

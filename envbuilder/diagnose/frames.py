@@ -119,7 +119,7 @@ def while_importing(entry: LogEntry) -> str | None:
         if imported and frame.function == "<module>" and frame.package not in (None, "python"):
             last = next(f for f in reversed(below) if f.package != "python" and f.function != "__getattr__")
             return last.package
-    hidden = len(above) > len(below) and re.match(r"import \w|from [\w.]+ import ", above[0].source)
+    hidden = len(above) > len(below) and re.fullmatch(r"(?:from [\w.]+ )?import [^;]+", above[0].source)
     if hidden and (running := [f.package for f in below if f.package != "python"]):
         return running[-1]  # a notebook leaves out the frames in between
     last = entry.frames[-1]

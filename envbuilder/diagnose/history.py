@@ -38,7 +38,7 @@ _NEW_MAJOR = 18  # months
 # How far past a name's arrival an upgrade may go, so that the rest of the environment still fits.
 _MONTHS_AHEAD = 3
 # Programs copy and patch their insides, which each minor changes.
-_ONE_MINOR = ("transformers", "diffusers", "megatron", "sglang")
+_ONE_MINOR = ("transformers", "diffusers", "megatron", "sglang", "trl")
 # Every other library wants a newer one of these, and takes it, save across this release or a major one.
 _BREAKS_ONLY_AT = {"huggingface_hub": "0.26.0"}
 

@@ -67,7 +67,8 @@ def _home(entry: LogEntry, module: str) -> str | None:
     if not found or module not in lookup.OWNERS or history.find(module, f"{module}.{found[1]}"):
         return None
     spans = history.matching(module, rf"{module}\.[\w.]+\.{found[1]}")
-    return min((span.key.rpartition(".")[0] for span in spans if not span.gone), key=len, default=None)
+    homes = (span.key.rpartition(".")[0] for span in spans if not span.gone)
+    return min((home for home in homes if "._" not in home), key=len, default=None)
 
 
 def _checkout(entry: LogEntry, top: str) -> str | None:

@@ -5,7 +5,7 @@ import re
 from envbuilder.diagnose import frames, imports, stated, subjects
 from envbuilder.diagnose.entries import Frame, LogEntry
 from envbuilder.diagnose.frames import IMPORT_ERRORS
-from envbuilder.diagnose.lookup import CALL
+from envbuilder.diagnose.lookup import CALL, builds_a_model
 from envbuilder.diagnose.modules import packages_named
 from envbuilder.diagnose.signatures import Hit, signatures
 
@@ -19,7 +19,8 @@ _CHANGING = re.compile(
     r"\.__init__\(\) got an unexpected keyword argument '(?P<argument>\w+)"
 )
 _OF_A_MODEL = re.compile(
-    r"TypeError: (?P<callee>\w+For[A-Z]\w+)\.__init__\(\) got an unexpected keyword argument '(?P<argument>\w+)"
+    r"TypeError: (?P<callee>\w{1,80}For[A-Z]\w{1,80}\.)?(?:\w+\.)?"
+    r"__init__\(\) got an unexpected keyword argument '(\w+)"
 )
 _NO_PROGRAM = re.compile(r"No such file or directory: '([\w.+-]+)'")
 _CHECKING = re.compile(
@@ -127,7 +128,9 @@ _ASSERTS_SETTINGS = re.compile(
 _UNSLOTH = re.compile(r"_?unsloth|_fast_inner_training_loop")
 _OF_A_SETTING = re.compile(r"'str'|expected str|no attribute '(?:lower|split|startswith|endswith|replace)'")
 _OF_OTHER_CODE = ("AttributeError", "NameError", "TypeError", "UnboundLocalError")
-_NEW_SYNTAX = re.compile(r"match [\w.]+:$|async def \w+\(.*\):|(?:if|while) \(\w+ := ")
+_NEW_SYNTAX = re.compile(
+    r"match [\w.]+:$|async def \w+\(.*\):|(?:if|while) \(\w+ := |return \w+, \*[\w.]+(?:\[[\d:]+\])?$"
+)
 _COLUMN = re.compile(
     r"KeyError: '(?:prompt|completion|text|chosen|rejected|messages|content|role|labels?|input_ids|attention_mask)'"
 )
@@ -407,8 +410,9 @@ def judge(entry: LogEntry) -> Hit:
         kind = "import-failed" if lazy and not entry.follows else _judge_frameless(entry, values)
     elif not kind and frame:
         kind = "library-error" if frame.package == "envbuilder" else _judge(entry, frame, values)
-    if kind in _UNEXPLAINED and (loaded := _OF_A_MODEL.match(entry.text)):
-        kind, values = "unknown-model-argument", loaded.groupdict()
+    loaded = _OF_A_MODEL.match(entry.text) if kind in _UNEXPLAINED else None
+    if loaded and (builds_a_model(entry) or (loaded["callee"] and not entry.frames)):
+        kind, values = "unknown-model-argument", {"argument": loaded[2]}
     if kind != "package-clash" and (changed := _CHANGING.match(entry.text)):
         kind, values = "unknown-argument", changed.groupdict()
     missing = imports.missing(entry) if lazy else None  # its message has the reason on a later line

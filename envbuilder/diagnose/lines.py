@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from envbuilder.diagnose.modules import is_package
+
 _ESCAPES = re.compile(
     r"(?:\x1b|\^\[|\u241b)\[[0-?]{0,40}[ -/]?[@-~]|\x1b\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)"
     r"|\[\d\d?(?:;\d{1,3}){0,5}m(?![s\]])"  # a colour code whose ESC was lost in pasting
@@ -52,6 +54,11 @@ _TYPOGRAPHIC = re.compile(
     r"(?:\w(?:Error|Exception): |File \u201c|\bname \u2018).{0,500}"
 )  # as a forum sets quotation marks
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+# Hydra names the class apart from the error of its constructor.
+_BY_HYDRA = re.compile(
+    r"(?:\w{1,40}Error: )?Error (?:in call to target|instantiating) '(\w+)[\w.]{0,200}\.(\w+)' ?:\s{1,9}"
+    r"(?:TypeError\([\"'])?(?:\w{1,80}\.)?__init__\(\) "
+)
 _BOLD_INIT = re.compile(r"(TypeError: (?:\w{1,80}\.)?)init\(")  # Markdown ate its underscores
 # Ranks that fail at once write each piece of the exception in turn.
 _IN_UNISON = re.compile(r"\b(\w{1,40}?Error)\1+(?:: ){2,}(.{0,600})")
@@ -131,6 +138,12 @@ def _plain(text: str) -> list[str]:
     if "\u2019" in text or "\u201c" in text:
         text = _TYPOGRAPHIC.sub(lambda found: found[0].translate(_STRAIGHT), text)
     text = text.replace("named `'", "named '")
+    if "Error: \\'" in text:  # the repr of a message
+        text = text.replace("\\'", "'")
+    if "Error in call to target" in text or "Error instantiating" in text:
+        text = _BY_HYDRA.sub(
+            lambda found: f"TypeError: {found[2]}.__init__() " if is_package(found[1]) else found[0], text
+        )
     if "Error: : " in text:
         text = _IN_UNISON.sub(lambda found: found[1] + ": " + _REPEATED.sub(r"\1", found[2]), text)
     text = _WRAPPED_FRAME.sub(" ", text)

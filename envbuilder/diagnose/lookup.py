@@ -189,6 +189,8 @@ def _member(entry: LogEntry) -> Span | None:
     ]
     if not ancestors and found[4].count("_") > 2 and not _NO_MODEL.search(owner):
         ancestors = ["GenerationMixin"] if found[4][0] == "_" else []  # no other class has such a name
+    if any(frame.path.endswith("diffusers/models/modeling_utils.py") for frame in entry.frames[-2:]):
+        ancestors = ["ModelMixin"]  # its __getattr__ has shown whose model it is
     ancestors = [name for name in ancestors if "Llama" not in name or found[4].startswith("_")]
     rare = "_" in found[4] and sum(bool(history.find(one, f":{owner}")) for one in history.libraries()) <= 2
     distinct = (
@@ -232,6 +234,11 @@ def _passed_on(entry: LogEntry, call: re.Match[str]) -> Span | None:
     return spans[0] if spans and not function.startswith("__") and function != "forward" else None
 
 
+def builds_a_model(entry: LogEntry) -> bool:
+    """Whether `from_pretrained` has failed as it handed the arguments that were left over to the model's class."""
+    return frames.last_source(entry).startswith("model = cls(config, *model_args")
+
+
 def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
     """Before Python 3.10 the message names no class, so the traceback must."""
     owners = [call["owner"]] if call["owner"] else re.findall(r"\b[A-Z]\w+", frames.last_source(entry))
@@ -247,10 +254,14 @@ def _argument(entry: LogEntry, call: re.Match[str]) -> Span | None:
         return None
     if owners and side(next(reversed(frames.callers(entry)), None)) != "the program":
         return None  # a library has named the class, and another's argument of that name is no guide
+    if builds_a_model(entry):
+        return None
     ending = re.escape(f".{call['function']}({call['argument']}")
     # Arguments that libraries have only passed on were meant for one of them.
     among = frames.packages_used([entry]) if "**" in frames.last_source(entry) else []
     for library in nearest_first(entry, [one for one in among if one in history.libraries()] or OWNERS):
+        if owners and library in history.FOLLOW_TORCH:
+            continue  # a class of theirs would have been found by its name
         if spans := history.matching(library, rf":\w+{ending}"):
             return min(spans, key=lambda span: len(span.key))
     lightning = history.find("pytorch_lightning", f":Trainer.{call['function']}({call['argument']}")

@@ -142,7 +142,7 @@ class Environment:
         tied = any(name in _NEAR_TORCH or modules.in_group(name, "for_one_torch") for name in pins)
         if tied and not bounded:
             return self.for_this_torch(*options, *words)
-        if not tied and self._may_move_torch(pins):
+        if not {"vllm", "sglang"} & pins.keys() and self._may_move_torch(pins):
             held = self.for_this_torch(*options, *words, *_companions(pins))
             if held.command:
                 return Line(held.command, note)

@@ -107,7 +107,8 @@ def _override(entry: LogEntry, call: re.Match[str]) -> Clash | None:
             if generating or function[0] != "_" or owner.endswith("Trainer")
             else max(hooked, key="transformers".__eq__, default="")
         )
-    if not library or function == "__init__" or library in history.FOLLOW_TORCH:
+    spelled_out = f"{call['argument']}=" in frames.last_source(entry)
+    if not library or function == "__init__" or (library in history.FOLLOW_TORCH and not spelled_out):
         return None
     argument = call["argument"] or r"\w+"
     hooks = rf":\*\.{function}\({argument}" if call["argument"] else rf":Trainer\.{function}\(\w+"
@@ -118,6 +119,8 @@ def _override(entry: LogEntry, call: re.Match[str]) -> Clash | None:
     span = min(new, key=lambda one: (one.key.partition("(")[2] not in frames.last_source(entry), one.runs))
     name, lower = span.key.partition("(")[2], str(span.before())
     cause = f"{library} passes `{name}` to {function} from {span.first}, and this override does not take it."
+    if library in history.FOLLOW_TORCH:
+        return Clash("outdated-override", cause, f"Add `{name}` to the override's arguments.", ())
     others = (
         history.find(one, f":{call['owner']}.{function}({name}")
         for one in history.libraries()

@@ -12,7 +12,7 @@ from envbuilder.diagnose.ages import Ages
 from envbuilder.diagnose.entries import LogEntry
 from envbuilder.diagnose.history import Span
 from envbuilder.diagnose.listings import Release
-from envbuilder.diagnose.modules import distribution
+from envbuilder.diagnose.modules import distribution, in_group
 
 _DEPRECATED_FOR = 6  # months
 _TORCH_LAGS = 6  # months by which an environment's torch is often older than its libraries
@@ -174,6 +174,8 @@ def suited(
             found.append(_for_its_asker(pin, dated))
         elif pin.specifier:
             found += _accepted(_for_its_asker(_nearest_above(pin, dated), dated), span, known)
+        elif in_group(name, "for_one_torch"):
+            found.append(pin)  # the installed torch picks its release
         else:
             found.append(_of_the_time(name, dated) or _with_its_module(name, entry) or pin)
     return stated.merged(found)
@@ -182,7 +184,8 @@ def suited(
 def lost_model(pins: Mapping[str, Requirement], entry: LogEntry) -> Span | None:
     """A model in the traceback that came after every release which the pin of transformers allows."""
     taken = needs.newest(pins["transformers"]) if "transformers" in pins else None
-    names = (name for frame in entry.frames for name in re.findall(r"transformers/models/(\w+)/", frame.path))
+    names = [name for frame in entry.frames for name in re.findall(r"transformers/models/(\w+)/", frame.path)]
+    names += re.findall(r"Failed to import transformers\.models\.(\w+)\.", entry.text)
     spans = (history.find("transformers", f"transformers.models.{name}") for name in names)
     return next((span for span in spans if span and taken and span.runs[0][0] > taken[1]), None)
 

@@ -95,3 +95,57 @@ def test_a_pip_that_ignores_a_release_explains_why_none_was_found():
         "ERROR: Could not find a version that satisfies the requirement omegaconf<2.1\n"
     )
     assert explain(log).pip == "pip install 'pip<24.1'"
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["Error in call to target '{}':\nTypeError(\"", "TypeError: Error instantiating '{}' : "],
+    ids=["hydra 1.2", "hydra 1.1"],
+)
+def test_hydra_names_the_class_apart_from_its_error(opening):
+    error = "__init__() got an unexpected keyword argument 'tpu_cores'"
+    line = explain(opening.format("pytorch_lightning.Trainer") + error).pip
+    assert "pytorch-lightning" in line
+    assert "<2.0.0" in line
+
+
+HEALTHY = "step 1 loss 2.1\nstep 2 loss 1.9\nstep 3 loss 1.7\ndone\n"
+
+
+@pytest.mark.parametrize(
+    "notice",
+    [
+        "/bin/sh: 1: git: not found",
+        "No hash: Command 'git rev-parse HEAD' returned non-zero exit status 127.",
+        "WARNING: Got unknown args, ignoring them",
+        "bf16 is only supported on A100+ GPUs, so fp16 is used",
+        "INFO Failed to load NCCL library from libnccl.so.2",
+    ],
+)
+def test_a_notice_of_a_healthy_run_is_no_error(notice):
+    assert explain(f"{notice}\n{HEALTHY}").kind == "no-error"
+
+
+OWN_FAULTS = {
+    "its own class, through Hydra": "TypeError: Error instantiating 'src.Trainer' : __init__() got an unexpected keyword argument 'gpus'",  # noqa: E501
+    "a script that is no program": raised("OSError: [WinError 193] %1 is not a valid Win32 application"),
+    "a call after an import": raised(
+        'ValueError: Unknown split "trian"',
+        "datasets/load.py load_dataset raise ValueError(",
+        top="from datasets import load_dataset; load_dataset(name)",
+    ),
+    "a script that is not there": raised("RuntimeError: ./prep.sh gave non-zero exit status 127"),
+    "a bracket too many": raised("SyntaxError: unmatched ')'", top="return loss, *rest)"),
+    "a cut import of two": raised("ModuleNotFoundError: No module named", top="import os, helpers"),
+}
+
+
+@pytest.mark.parametrize("name", OWN_FAULTS)
+def test_a_near_miss_is_not_the_environments(name):
+    answer = explain(OWN_FAULTS[name])
+    assert answer.blame != "environment"
+    assert "Write os" not in answer.fix
+
+
+def test_a_printed_stack_is_no_cut_traceback():
+    assert explain(HEALTHY + CUT["cut-traceback"].partition("\n")[2]).kind == "no-error"

@@ -179,7 +179,8 @@ def test_a_traceback_through_the_user_site_is_pointed_out():
 
 def test_the_fsdp_of_a_librarys_call_is_torchs():
     error = "TypeError: __init__() got an unexpected keyword argument 'forward_prefetch'"
-    line = explain(raised(error, "transformers/trainer.py _wrap_model self.model = model = FSDP(")).pip
+    log = raised(error, "transformers/trainer.py _wrap_model self.model = model = FSDP(")
+    line = explain(log.replace("python3.11", "python3.9")).pip
     assert "'torch>=1.1" in line
     assert "accelerate" not in line
 

@@ -34,9 +34,9 @@ def test_the_release_that_pip_takes_imports_beside_the_libraries_of_its_names_ti
             )
 
 
-def test_a_raised_trl_does_not_have_pip_replace_transformers():
+def test_trl_is_raised_by_one_minor_release():
     line = explain(raised("AttributeError: 'GRPOConfig' object has no attribute 'num_iterations'")).pip
-    assert taken(line, "trl").startswith("0.17.")  # 0.18 requires a transformers from after that argument
+    assert taken(line, "trl").startswith("0.16.")
 
 
 def test_the_pin_for_the_other_side_has_its_own_limits():

@@ -6,8 +6,9 @@ import builtins
 import types
 
 import pytest
+from packaging.requirements import Requirement
 
-from envbuilder.diagnose import explain, history
+from envbuilder.diagnose import explain, history, needs
 from tests.diagnose.test_cures import pins
 from tests.diagnose.test_reasoning import raised
 from tests.diagnose.test_side_effects import LAZY, NO_MODULE, NO_NAME
@@ -98,3 +99,60 @@ NEAR_MISSES = {
 @pytest.mark.parametrize(("log", "kind"), NEAR_MISSES.values(), ids=NEAR_MISSES)
 def test_what_only_looks_like_those_keeps_its_kind(log, kind):
     assert explain(log).kind == kind
+
+
+def test_a_class_that_torch_does_not_have_moves_no_torch():
+    error = "TypeError: __init__() got an unexpected keyword argument 'batch_first'"
+    answer = explain(raised(error, top="tagger = Tagger(9, batch_first=True)").replace("3.11", "3.8"))
+    assert (answer.blame, answer.pip) == ("code", None)
+
+
+def test_a_name_of_every_torchs_triton_does_not_lower_torch():
+    assert (
+        explain("AttributeError: module 'triton.language' has no attribute 'constexpr'").pip
+        == "pip install torch"
+    )
+
+
+def test_a_name_of_every_torch_for_this_python_lowers_no_library():
+    log = raised(
+        "AttributeError: module 'torch' has no attribute 'fx'", "transformers/a.py <module> @torch.fx.wrap"
+    )
+    assert "transformers<" not in explain(log).fix
+
+
+@pytest.mark.parametrize("library", ["xformers", "torchao", "bitsandbytes"])
+def test_a_package_that_follows_torch_never_replaces_it(library):
+    gone = [span for span in history.matching(library, rf"{library}\.\w+\.\w+") if span.gone]
+    files = [span.key.replace(".", "/") for span in gone[:: len(gone) // 8]]
+    for file in files:
+        kernel = "triton/runtime/jit.py __init__ src.start()"
+        line = explain(
+            raised(
+                "AttributeError: 'NoneType' object has no attribute 'start'",
+                f"{file}.py make jit(fn)",
+                kernel,
+            )
+        ).pip
+        pin = Requirement(f"{library}{pins(line, None)[library]}")
+        assert "torch==" in line or not needs.torch_floor(pin), file
+
+
+def test_a_model_of_diffusers_does_not_move_transformers():
+    error = "AttributeError: 'FlowModel' object has no attribute '_set_gradient_checkpointing'"
+    frames = (
+        "diffusers/models/modeling_utils.py enable self._set_gradient_checkpointing()",
+        "diffusers/models/modeling_utils.py __getattr__ return super().__getattr__(name)",
+    )
+    assert "transformers" not in (explain(raised(error, *frames)).pip or "")
+
+
+def test_an_argument_that_is_left_over_for_a_model_is_not_another_classs():
+    frame = "transformers/modeling_utils.py from_pretrained model = cls(config, *model_args, **model_kwargs)"
+    answer = explain(raised("TypeError: __init__() got an unexpected keyword argument 'peft_config'", frame))
+    assert (answer.kind, answer.pip) == ("unknown-model-argument", None)
+
+
+def test_torch_offers_a_name_that_it_takes_from_math():
+    assert history.find("torch", "torch.inf").since
+    assert "_numpy" not in explain("AttributeError: module 'torch' has no attribute 'inf'").fix
