@@ -118,16 +118,20 @@ def _for_its_asker(pin: Requirement, dated: Mapping[str, Release]) -> Requiremen
     return Requirement(f"{pin},<={then[-1]}") if far else pin
 
 
+def _accepts(library: str, release: int, other: str, at: int, *, of_extras: bool = False) -> bool:
+    """Whether a library's release allows that release of the other, and can be imported with it."""
+    package = str(distribution(other))
+    limits = (
+        one for one in history.requirements(library, release, of_extras=of_extras) if one.name == package
+    )
+    version = history.versions(package)[at]
+    return all(version in one.specifier for one in limits) and not needs.unmet(library, other, release, at)
+
+
 def _refused(other: str, release: Release, library: str) -> set[int]:
-    """The releases of a library that another's release does not accept, or could not be imported with."""
-    package = str(distribution(library))
-    at = history.index(other, release.version)
-    limits = [one.specifier for one in history.requirements(other, at) if one.name == package]
-    return {
-        n
-        for n, version in enumerate(history.versions(package))
-        if any(version not in one for one in limits) or needs.unmet(other, library, at, n)
-    }
+    """The releases of a library that another's release, with its extras, does not accept."""
+    at, releases = history.index(other, release.version), history.versions(str(distribution(library)))
+    return {n for n in range(len(releases)) if not _accepts(other, at, library, n, of_extras=True)}
 
 
 def _accepted(pin: Requirement, span: Span | None, known: Ages) -> list[Requirement]:
@@ -225,13 +229,6 @@ def for_any_torch(pin: Requirement) -> Requirement:
         if history.month("torch", at) >= likely and not needs.unmet(library, "torch", within[0], at)
     )
     return for_torch(pin, next(torches, ""))
-
-
-def _accepts(library: str, release: int, other: str, at: int) -> bool:
-    package = str(distribution(other))
-    limits = (one for one in history.requirements(library, release, of_extras=False) if one.name == package)
-    version = history.versions(package)[at]
-    return all(version in one.specifier for one in limits) and not needs.unmet(library, other, release, at)
 
 
 def for_its_neighbours(pin: Requirement, known: Ages) -> Requirement:
