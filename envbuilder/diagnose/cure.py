@@ -15,6 +15,7 @@ from envbuilder.diagnose import (
     fit,
     frames,
     history,
+    holds,
     installed,
     modules,
     needs,
@@ -206,7 +207,8 @@ def _line(fault: Fault, pins: dict[str, Requirement], named: list[str], environm
     if not fault.in_place:
         return Line()
     if pins:
-        return environment.install(pins, [] if signature.kind in _ABSENT else signature.pip_option.split())
+        adding = signature.kind in (*_ABSENT, "empty-package")
+        return environment.install(pins, [] if adding else signature.pip_option.split(), adding=adding)
     return _rebuild(fault.values["binary"], fault.evidence, environment) if signature.rebuild else Line()
 
 
@@ -221,15 +223,16 @@ def _make_can_help(fault: Fault) -> bool:
     return signature.kind not in _NEED_A_PIN and not (stranger and signature.topic == "frames")
 
 
-def _fitted(
-    fault: Fault, pins: dict[str, Requirement], demanded: dict[str, Requirement], log: str, python: str
-) -> fit.Fit | None:
+def _seen(fault: Fault) -> list[str]:
+    return [frame.package for frame in fault.entry.frames if frame.package]
+
+
+def _installed(fault: Fault, pins: dict[str, Requirement], log: str, python: str) -> installed.Installed:
+    """It is read only where there is a release to choose."""
     if not fault.in_place or not any(one.specifier for one in pins.values()):
-        return None
-    seen = [frame.package for frame in fault.entry.frames if frame.package]
-    wanted = dict.fromkeys([*fit.CORE, *seen, *filter(None, map(history.library_of, pins))])
-    there = installed.read(fault.entry, log, python, wanted)
-    return fit.choose(there, pins, fault.clash.missing if fault.clash else None, seen, demanded, python)
+        return installed.Installed({})
+    wanted = dict.fromkeys([*fit.CORE, *_seen(fault), *filter(None, map(history.library_of, pins))])
+    return installed.read(fault.entry, log, python, wanted)
 
 
 def _only_the_message_says(fault: Fault, pins: Mapping[str, Requirement]) -> bool:
@@ -288,10 +291,13 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
         return Cure(
             instead="Run the `pip install` line that the message gives. PyPI's package is not that one."
         )
-    fitted = _fitted(fault, pins, demanded, log, shown.get("python", "")) if suggest else None
+    python = shown.get("python", "")
+    there = _installed(fault, pins, log, python) if suggest else installed.Installed({})
+    asked = fault.clash.missing if fault.clash else None
+    fitted = fit.choose(there, pins, asked, _seen(fault), demanded, python)
     requested = [refusals.collected(log, name) for name in pins if signature.kind in _ABSENT]
     if suggest and signature.kind in _ABSENT:
-        wishes = installed.of_the_project(fault.entry, shown.get("python", ""))
+        wishes = installed.of_the_project(fault.entry, python)
         requested += [wish.requirement for wish in wishes if wish.requirement.name in pins]
     demanded = stated.merged([*demanded.values(), *requested])
     other_side = ""
@@ -336,14 +342,18 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
 
     torch = shown.get("torch", "")
     allowed = torch.count(".") > 1 and ("torch" not in limits or limits["torch"].specifier.contains(torch))
-    environment = Environment(torch if allowed else "", shown.get("python", ""), versions.on_windows(log))
+    environment = Environment(torch if allowed else "", python, versions.on_windows(log), there.versions)
     unknown = signature.kind == "removed-api" and not pins and not fault.clash
     if unknown and signature.fix_for(fault.words) == signature.fix:
         dated = checkouts.of_its_time(fault.entry, fault.values["owner"], environment)
         if dated:
             return Cure(dated.command, instead=dated.note)
     line = _line(fault, {name: limits[name] for name in pins}, named, environment)
-    line = environment.with_followers(line, unseen, [] if fitted else _on_the_hub(limits, pins, lowered))
+    free = [] if fitted else _on_the_hub(limits, pins, lowered)
+    ceilings = {} if lowered else holds.ceilings(limits[name] for name in pins)
+    line = environment.with_followers(
+        line, unseen, free, {name: one for name, one in ceilings.items() if name not in (*pins, *free)}
+    )
     if line.command and environment.windows:  # cmd knows no single quotes, and would take > for a redirection
         line = replace(line, command=line.command.replace("'", '"'))
     notes = [fitted.note if fitted else other_side, line.note]

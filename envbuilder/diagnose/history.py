@@ -40,7 +40,7 @@ _MONTHS_AHEAD = 3
 # Programs copy and patch their insides, which each minor changes.
 _ONE_MINOR = ("transformers", "diffusers", "megatron", "sglang", "trl")
 # Every other library wants a newer one of these, and takes it, save across this release or a major one.
-_BREAKS_ONLY_AT = {"huggingface_hub": "0.26.0"}
+BREAKS_ONLY_AT = {"huggingface_hub": "0.26.0"}
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,8 @@ class Span:
                 version, date = self._releases[index]
                 far = one_minor or self.library in _ONE_MINOR or date > month + _MONTHS_AHEAD
                 late = far and ("=" not in self._below(index) or date > month + 2 * _MONTHS_AHEAD)
-                if self.library in _BREAKS_ONLY_AT:
-                    late = version == _BREAKS_ONLY_AT[self.library]
+                if self.library in BREAKS_ONLY_AT:
+                    late = version == BREAKS_ONLY_AT[self.library]
                 if late or version.partition(".")[0] != major:
                     end = index
                     break

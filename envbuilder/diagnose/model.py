@@ -47,7 +47,9 @@ def report(diagnosis: Diagnosis) -> str:
     """The fix comes last, and a command in it gets a line of its own, to be copied."""
     fix = []
     for paragraph in diagnosis.fix.splitlines():
-        advice, *command = re.split(r"(?<=[a-z]:) (?=envbuilder |pip install )", paragraph, maxsplit=1)
+        advice, *command = re.split(
+            r"(?<=[a-z]:) (?=envbuilder |pip (?:install|list) )", paragraph, maxsplit=1
+        )
         fix += [*_wrapped(advice), *(f"  {line}" for line in command)]
     ranks = [str(rank) for rank in diagnosis.ranks]
     if len(ranks) > _MOST_RANKS:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuilder.diagnose import audio, history, modules, needs, stated
+from envbuilder.diagnose import audio, history, holds, modules, needs, stated
 
 _NEAR_TORCH = (
     "bitsandbytes",
@@ -73,6 +73,18 @@ def _companions(pins: Mapping[str, Requirement]) -> list[str]:
     return [stated.spelled(one) for name, one in wanted.items() if name not in pins]
 
 
+def _to_hold(pins: Mapping[str, Requirement], adding: bool) -> list[str]:
+    """What must stay as it is while pip looks for the newest release that suits it."""
+    if all(modules.in_group(name, "stack") and name != "deepspeed" for name in pins):
+        return []
+    signs = {name: {clause.operator[0] for clause in one.specifier} for name, one in pins.items()}
+    unknown = [name for name in pins if signs[name] <= {">"} and not history.library_of(name)]
+    if not adding and not unknown and any(signs.values()):
+        return []
+    floored = any(holds.has_floor(one) for name, one in pins.items() if name not in unknown)
+    return [name for name in (("torch",) if floored else holds.FOUNDATIONS) if name not in pins]
+
+
 @dataclass(frozen=True)
 class Environment:
     """What the log shows of where the line will run."""
@@ -80,6 +92,7 @@ class Environment:
     torch: str  # its whole version, or empty
     python: str
     windows: bool  # where cmd substitutes no command, and PyPI's torch has no CUDA
+    installed: Mapping[str, Version]  # as far as it is known
 
     def reinstall(self, name: str, *options: str) -> Line:
         """The release that is installed, and nothing else."""
@@ -100,7 +113,8 @@ class Environment:
             " ".join([_pip(*others), *[audio.beside_the_installed()] * sound, _installed("torch==[^+]*")])
         )
 
-    def install(self, pins: Mapping[str, Requirement], options: list[str]) -> Line:
+    def install(self, pins: Mapping[str, Requirement], options: list[str], *, adding: bool = False) -> Line:
+        """`adding` says that the packages are not installed yet."""
         words = [
             re.sub(r"^transformer-engine(?![\[-])", r"\g<0>[pytorch]", stated.spelled(one))
             for one in pins.values()
@@ -140,29 +154,48 @@ class Environment:
             words = [re.sub("^mmcv", "mmcv-full", word) for word in words]
             note = "Before 2.0, the mmcv with compiled ops is mmcv-full: uninstall mmcv first."
         tied = any(name in _NEAR_TORCH or modules.in_group(name, "for_one_torch") for name in pins)
+        serving = bool({"vllm", "sglang"} & pins.keys())
         if tied and not bounded:
-            return self.for_this_torch(*options, *words)
-        if not {"vllm", "sglang"} & pins.keys() and self._may_move_torch(pins):
+            line = self.for_this_torch(*options, *words)
+            return same_transformers(line) if serving and not self.windows else line
+        kept = [] if tied else _to_hold(pins, adding)
+        if kept and not self.windows:
+            listed = f"pip list --format=freeze | grep -iE '^({'|'.join(kept).replace('-', '.')})=='"
+            return Line(f"{listed} | {_pip(*options, *words, *_companions(pins))} -c /dev/stdin", note)
+        if others := [name for name in kept if name != "torch" or not self._may_move_torch(pins)]:
+            note += f" If `--dry-run` shows that it would move {' or '.join(others)}, add NAME==VERSION to hold that."
+        if not serving and self._may_move_torch(pins):
             held = self.for_this_torch(*options, *words, *_companions(pins))
             if held.command:
-                return Line(held.command, note)
+                return Line(held.command, note.strip())
             note += " Add torch==VERSION, with the version of the installed torch, or pip may replace that."
         if "vllm" in pins:
             note += " vllm brings its own torch: compile flash-attn and the like again if that changes."
         return Line(_pip(*options, *words, *_companions(pins)), note.strip())
 
-    def with_followers(self, line: Line, limits: list[Requirement], free: list[str]) -> Line:
+    def with_followers(
+        self, line: Line, limits: list[Requirement], free: list[str], ceilings: Mapping[str, Version]
+    ) -> Line:
         """With packages that may be installed. pip moves the `free` ones only if they refuse the line's pins."""
+        if not line.command or "--no-deps" in line.command:
+            return line
         wanted = {one.name: stated.spelled(one) for one in limits}
-        if line.command and wanted and self.windows:
-            note = f"Add {' and '.join(map(repr, wanted.values()))}, if installed."
-            return replace(line, note=f"{line.note} {note}".strip())
+        known = holds.for_installed(ceilings, self.installed)
+        unknown = {name: one for name, one in ceilings.items() if name not in self.installed}
+        command = " ".join([line.command, *map(shlex.quote, known)])
+        if self.windows:
+            below = [holds.spelled(*one) for one in unknown.items()]
+            notes = [
+                f"Add {' and '.join(map(repr, words))}, if {condition}."
+                for words, condition in ((wanted.values(), "installed"), (below, "yours is below that"))
+                if words
+            ]
+            return replace(line, command=command, note=" ".join([line.note, *notes]).strip())
         steps = [f"s/^{name}==.*/{one}/p" for name, one in wanted.items()]
+        steps += [holds.sed_step(*one) for one in unknown.items()]
         if bare := "|".join(name for name in free if name not in wanted):
             steps.append(rf"s/^({bare})==.*/\1/p")
-        if not line.command or not steps or self.windows:
-            return line
-        return replace(line, command=f"{line.command} {_edited_list('; '.join(steps))}")
+        return replace(line, command=f"{command} {_edited_list('; '.join(steps))}" if steps else command)
 
     def _may_move_torch(self, pins: Mapping[str, Requirement]) -> bool:
         """Whether the release that pip would take asks for a newer torch than may be installed."""

@@ -22,8 +22,12 @@ REQUIRED = "ImportError: {0}{1} is required for a normal functioning of this mod
 CONFLICT = "tool 1.0 requires {0}{1}, but you have {0} {2} which is incompatible.\n"
 
 
+def unconstrained(line):
+    return line.rpartition("' | ")[2].replace(" -c /dev/stdin", "")
+
+
 def pins(line, after):
-    words = shlex.split(line.partition(" $(")[0])
+    words = shlex.split(unconstrained(line.partition(" $(")[0]))
     chosen = words[2:] if after is None else [words[n + 1] for n, word in enumerate(words) if word == after]
     return {one.name: one.specifier for one in (Requirement(w) for w in chosen if not w.startswith("-"))}
 
@@ -97,7 +101,7 @@ def test_torch_is_not_lowered_for_an_old_library():
     log = raised(
         "ModuleNotFoundError: No module named 'torch._six'", "deepspeed/runtime/utils.py <module> import x"
     )
-    assert explain(log).pip.startswith("pip install --upgrade deepspeed $(pip list")
+    assert unconstrained(explain(log).pip) == "pip install --upgrade deepspeed"
 
 
 def test_torch_gets_its_own_triton_back():
@@ -107,7 +111,7 @@ def test_torch_gets_its_own_triton_back():
 
 def test_a_name_that_a_library_never_imported_leads_to_its_package():
     log = raised("NameError: name 'LoraConfig' is not defined", "trl/trainer/utils.py config LoraConfig(")
-    assert explain(log).pip == "pip install --upgrade peft"
+    assert unconstrained(explain(log).pip) == "pip install --upgrade peft"
 
 
 def test_both_sides_are_named_with_their_bounds():
@@ -236,7 +240,7 @@ def test_no_command_where_it_would_not_help(log):
 
 def test_a_logs_text_stays_text():
     diagnosis = explain(raised("ImportError: Please install it: pip install thing;reboot $(id)"))
-    assert diagnosis.pip == "pip install --upgrade thing"
+    assert unconstrained(diagnosis.pip) == "pip install --upgrade thing"
 
 
 def test_a_message_with_a_remedy_is_quoted():

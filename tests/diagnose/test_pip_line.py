@@ -16,10 +16,10 @@ ON_WINDOWS = 'Traceback (most recent call last):\nFile "C:\\job\\a.py", line 1, 
 
 
 def given(log, listed=LISTED):
-    pip = f'pip() {{ if [ "$1" = list ]; then echo "{listed}"; else echo "$@"; fi; }}'
+    pip = f'pip() {{ if [ "$1" = list ]; then echo "{listed}"; else echo "$@"; cat; fi; }}'
     line = explain(log).pip
     return subprocess.run(
-        ["sh", "-c", f"{pip}; {line}"], capture_output=True, text=True, check=True
+        ["sh", "-c", f"{pip}; {line}"], input="", capture_output=True, text=True, check=True
     ).stdout.split()
 
 
@@ -195,7 +195,7 @@ def test_a_tool_that_an_isolated_build_lacks_needs_the_isolation_off():
 
 def test_a_name_that_waits_for_another_package_lowers_nothing():
     log = raised("ImportError: cannot import name 'DummyOptim' from 'accelerate.utils'")
-    assert explain(log).pip.startswith("pip install --upgrade deepspeed $(pip list")
+    assert given(log)[:3] == ["install", "--upgrade", "deepspeed"]
 
 
 @pytest.mark.parametrize("shown", [False, True])
@@ -243,8 +243,8 @@ def test_a_fork_is_not_taken_from_pypi(source):
 
 def test_a_missing_package_comes_with_the_names_that_the_line_imports():
     error = "ModuleNotFoundError: No module named 'mmcv'"
-    assert given(raised(error, top="from mmcv import Config"))[-1] == "mmcv-full<2.0.0"
-    assert given(raised(error, top="import mmcv"))[-1] == "mmcv"
+    assert given(raised(error, top="from mmcv import Config"))[2] == "mmcv-full<2.0.0"
+    assert given(raised(error, top="import mmcv"))[2] == "mmcv"
 
 
 def test_an_upgrade_stays_within_what_the_logs_torch_can_import():

@@ -50,11 +50,17 @@ def test_the_pin_leaves_the_failing_releases(log, package, good, bad):
 
 @pytest.mark.parametrize("module", ["lightning", "accelerate"])
 def test_a_package_that_asks_for_a_newer_torch_leaves_the_installed_one(module):
-    assert given(raised(NO_MODULE.format(module))) == ["install", module, "torch==2.4.1"]
+    assert given(raised(NO_MODULE.format(module))) == [
+        "install",
+        module,
+        "-c",
+        "/dev/stdin",
+        "torch==2.4.1+cu121",
+    ]
 
 
-def test_torch_is_not_named_where_nothing_would_move_it():
-    assert given(raised(NO_MODULE.format("einops"))) == ["install", "einops"]
+def test_a_build_tool_needs_no_constraints():
+    assert given(raised(NO_MODULE.format("wheel"))) == ["install", "wheel"]
 
 
 def test_windows_is_told_to_hold_torch():

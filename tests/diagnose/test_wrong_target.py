@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from envbuilder.diagnose import explain, history, needs
-from tests.diagnose.test_cures import pins
+from tests.diagnose.test_cures import pins, unconstrained
 from tests.diagnose.test_reasoning import raised
 from tests.diagnose.test_side_effects import LAZY, NO_MODULE, NO_NAME
 
@@ -50,7 +50,7 @@ def test_no_line_is_given_that_would_miss(log, kind, words):
 
 def test_an_environment_s_own_launcher_keeps_its_line():
     log = f"(tune) me@node:~$ sh run.sh\n{NO_DATASETS}{ENDED.format('/opt/miniconda3/envs/tune/bin/python')}"
-    assert explain(log).pip == "pip install datasets"
+    assert unconstrained(explain(log).pip) == "pip install datasets"
 
 
 def test_no_value_of_python_s_own_is_taken_for_a_library_s_class():

@@ -1,0 +1,94 @@
+"""A line does not drag in today's release of what its pins require. The logs are model-written."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from packaging.version import Version
+
+from envbuilder.diagnose import explain, history, holds
+from tests.diagnose.test_pip_line import ON_WINDOWS, given
+from tests.diagnose.test_reasoning import raised
+from tests.diagnose.test_side_effects import NO_MODULE, NO_NAME
+from tests.support.packages import wheel
+from tests.support.server import Server
+
+NO_FLUX = NO_NAME.format("FluxPipeline", "diffusers")
+# The releases' own limits on each other.
+INDEX = {
+    "huggingface_hub": {"0.20.3": [], "0.25.2": [], "0.36.0": [], "1.2.0": []},
+    "transformers": {"4.37.2": ["huggingface-hub>=0.19.3,<1.0"], "5.0.0": ["huggingface-hub>=1.2"]},
+    "diffusers": {"0.26.3": ["huggingface-hub>=0.20.2"], "0.30.3": ["huggingface-hub>=0.23.2"]},
+    "sentence_transformers": {"3.0.1": ["transformers>=4.34.0"], "5.2.0": ["transformers>=4.41.0"]},
+    "torch": {"2.2.0": [], "2.9.0": []},
+    "torchvision": {"0.17.0": ["torch==2.2.0"], "0.24.0": ["torch==2.9.0"]},
+    "timm": {"1.0.22": ["torch", "torchvision"]},
+}
+
+
+@pytest.mark.slow
+def test_real_pip_leaves_the_environment_consistent(tmp_path):
+    server = Server()
+    for name, releases in INDEX.items():
+        for version, requires in releases.items():
+            server.add(wheel(name, version, requires))
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    settings = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "PIP_INDEX_URL": f"{server.url}/simple"}
+
+    def run(line):
+        return subprocess.run(line, shell=True, env=settings, capture_output=True, text=True, check=True)
+
+    try:
+        run("pip install torch==2.2.0 transformers==4.37.2 diffusers==0.26.3 huggingface-hub==0.20.3")
+        for error in (NO_MODULE.format("timm"), NO_MODULE.format("sentence_transformers"), NO_FLUX):
+            run(explain(raised(error)).pip)
+        run("pip check")
+        assert set(run("pip freeze").stdout.replace("_", "-").split()) == {
+            "diffusers==0.30.3",
+            "huggingface-hub==0.25.2",
+            "sentence-transformers==3.0.1",
+            "timm==1.0.22",
+            "torch==2.2.0",
+            "torchvision==0.17.0",
+            "transformers==4.37.2",
+        }
+    finally:
+        server.close()
+
+
+@pytest.mark.parametrize("package", ["huggingface-hub", "transformers", "datasets", "numpy"])
+def test_a_ceiling_is_printed_for_every_release_below_it_and_no_other(package):
+    releases = history.versions(package)
+    listed = "".join(f"{package.replace('-', '_')}=={one}\n" for one in releases)
+    for ceiling in (Version(releases[n]) for n in holds.breaks(package)):
+        step = ["sed", "-nE", f"=; {holds.sed_step(package, ceiling)}"]
+        printed = subprocess.run(
+            step, input=listed, capture_output=True, text=True, check=True
+        ).stdout.split()
+        held = [releases[int(printed[n - 1]) - 1] for n, word in enumerate(printed) if "<" in word]
+        assert held == [one for one in releases if Version(one) < ceiling]
+
+
+def test_a_newer_hub_is_not_lowered():
+    assert given(raised(NO_FLUX), "huggingface_hub==0.30.2") == ["install", "diffusers>=0.30.0,<0.31.0"]
+
+
+def test_a_listed_release_needs_no_question_to_pip():
+    line = explain(f"{raised(NO_FLUX)}\nhuggingface_hub version: 0.20.3").pip
+    assert line == "pip install 'diffusers>=0.30.0,<0.31.0' 'huggingface-hub<0.26'"
+
+
+def test_vllm_does_not_take_transformers_to_another_major_release():
+    listed = "torch==2.4.1\ntransformers==4.40.0"
+    assert "transformers==4.*" in given(raised(NO_MODULE.format("vllm")), listed)
+    assert "transformers<5" in given(raised(NO_NAME.format("PoolingOutput", "vllm")), listed)
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [(NO_FLUX, "huggingface-hub<0.26"), (NO_MODULE.format("cv2"), "numpy")]
+)
+def test_windows_gets_a_sentence(error, words):
+    diagnosis = explain(ON_WINDOWS + error)
+    assert words in diagnosis.fix
+    assert "pip list" not in diagnosis.fix
