@@ -75,6 +75,10 @@ class Bench:
         )
         return done.stderr.replace('File "/', f'File "{self.root}') if done.returncode else None
 
+    def run(self, line: str) -> None:
+        shell = f'pip() {{ {shlex.quote(str(self.python))} -m pip "$@"; }}; {line} --no-compile'
+        subprocess.run(["bash", "-c", shell], capture_output=True, check=False)
+
     def cure(self, month: str, log: str, name: str) -> tuple[list[str], list[str]]:
         """The lines that were run, and the error after each. The last error is empty if the program trains."""
         lines: list[str] = []
@@ -84,8 +88,7 @@ class Bench:
             if not (line := explain(log).pip) or line in lines:
                 break
             lines.append(line)
-            shell = f'pip() {{ {shlex.quote(str(self.python))} -m pip "$@"; }}; {line} --no-compile'
-            subprocess.run(["bash", "-c", shell], capture_output=True, check=False)
+            self.run(line)
             log = self.train(month) or ""
             errors.append(log and explain(log).evidence)
         return lines, errors
