@@ -27,6 +27,7 @@ _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
 _REGISTERED = re.compile(r"'([\w-]+)' is already used by a Transformers config")
 _FIRST_WITH_TRITON = "torch>=2.0.0"
 _FORESIGHT = 12  # months. A library may use a name of another's repository before that is released.
+_MOST_NAMED = 3
 _PATCHES = "unsloth"  # it rewrites other libraries' source, and only its newest release follows theirs
 
 
@@ -107,8 +108,9 @@ def _imported_by_another(span: Span) -> bool:
 
 def _or_its_importer(span: Span) -> str:
     """With no traceback, the code that wants a dropped name may be an old release of another library."""
-    needed = (history.find(one, f"!{span.key}") for one in lookup.OWNERS if span.gone)
-    later = [after for need in needed if need and need.gone and (after := need.after())]
+    others = dict.fromkeys([*lookup.OWNERS, *history.libraries()])
+    needed = (history.find(one, f"!{span.key}") for one in others if span.gone)
+    later = [after for need in needed if need and need.gone and (after := need.after())][:_MOST_NAMED]
     return f" If a library made the import, raise that: {' or '.join(later)}." if later else ""
 
 
@@ -196,7 +198,7 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
     else:
         second = "update the program" if asker == "the program" else f"{opposite} {asker}"
         second = f"another {asker}" if span.gone and span.since and asker != "the program" else second
-        advice = f"{verb} {library}, or {second}{f' ({other})' if other else ''}."
+        advice = f"{verb} {span.package}, or {second}{f' ({other})' if other else ''}."
         pin = vintage.of_the_caller(span).having()
         if use and not span.gone and library not in history.FOLLOW_TORCH:
             pin = vintage.of_the_asker(span, use).having()
@@ -209,9 +211,7 @@ def _clash(span: Span, asker: str, shown: str | None = None) -> Clash:
             advice, torch = f"Use a torch that brings {pin}, or {second}.", vintage.torch_with(span)
             pin, in_place = torch or pin, bool(torch)
         elif span.gone and span.since:
-            advice = (
-                f"Install a release of {library} that has it, or {second}{f' ({other})' if other else ''}."
-            )
+            advice = f"Install a release of {span.package} that has it, or {second}{f' ({other})' if other else ''}."
     if asker == "the program" and in_place and library not in history.FOLLOW_TORCH:
         advice += f" If the project pins {span.package} to a release that has it, take that one."
     if successor := successors.advice(span) if asker == "the program" or span.key[0] != ":" else "":

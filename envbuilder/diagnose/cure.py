@@ -151,6 +151,8 @@ def _pins(fault: Fault, demanded: dict[str, Requirement]) -> tuple[dict[str, Req
         return {name: one for name, one in said.items() if one.specifier}, True
     if (removed := subjects.removed_in(fault.entry.text)) and fault.values["caller"] and not fault.pins:
         return stated.merged([Requirement(f"{fault.values['caller']}<{removed}")]), True
+    if fault.signature.kind == "empty-package" and (package := fault.values["package"]):
+        return stated.merged([_with_its_names(package, fault.entry)]), True
     if known := fault.pins or _own_pins(fault):
         return stated.merged(map(Requirement, known)), bool(fault.pins) or not fault.signature.change
     if nearest := refusals.nearest_offered(fault.entry.text):
@@ -249,9 +251,11 @@ def _lowers_transformers(fault: Fault, pins: Mapping[str, Requirement]) -> bool:
 def _on_the_hub(
     limits: Collection[str], pins: Mapping[str, Requirement], lowers_transformers: bool
 ) -> list[str]:
-    """The libraries that a lower huggingface-hub may leave behind. transformers takes that down with it."""
+    """The libraries that a lower huggingface-hub, or a new major one, may leave behind. transformers moves that too."""
     hub = pins.get("huggingface-hub")
     lowered = lowers_transformers or (hub and {clause.operator[0] for clause in hub.specifier} == {"<"})
+    if hub and not lowered and holds.past_a_major(hub):
+        return [name for name in ("transformers", *_USE_THE_HUB) if name not in limits]
     return [name for name in _USE_THE_HUB if lowered and name not in limits]
 
 

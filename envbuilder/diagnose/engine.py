@@ -12,6 +12,7 @@ from envbuilder.diagnose import (
     copies,
     findings,
     frames,
+    imports,
     lines,
     modules,
     stated,
@@ -148,7 +149,7 @@ def _may_be_a_clash(signature: Signature) -> bool:
     about_names = signature.topic in ("frames", "packages") or signature.kind in _OVER_NAMES
     return (
         about_names
-        and signature.kind not in ("own-module", "source-only", "wrong-apex")
+        and signature.kind not in ("own-module", "source-only", "wrong-apex", "namesake")
         and not signature.rebuild
     )
 
@@ -175,6 +176,8 @@ def _binary(entry: LogEntry | None, evidence: str, signature: Signature) -> str:
     )
     file = re.search(r"-packages/([A-Za-z]\w*)/[\w/.+-]*\.so: undefined", evidence)
     other = file and file[1] not in ("torch", "nvidia") and (modules.distribution(file[1]) or file[1])
+    importing = frames.while_importing(entry) if entry and entry.frames else None
+    other = other or (importing != "torch" and importing and (modules.distribution(importing) or importing))
     return next(filter(None, map(modules.binary, words)), other or "the package that failed to load")
 
 
@@ -227,7 +230,10 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
         signature, (values["folder"], values["other"]) = signatures()["other-clone"], clones
     if signature.kind in _NOT_INSTALLED and (worker := copies.stray_launcher(plain)):
         signature, values["worker"] = signatures()["stray-launcher"], worker
+    if signature.kind == "namesake" and (sought := imports.missing(chosen[0].entry)):
+        values["module"] = sought[1]
     values["owner"] = values["module"].partition(".")[0] or "the package"
+    values["provider"] = modules.distribution(values["owner"]) or values["owner"]
     values["suspects"] = stage["suspects"]
     values["unbuilt"] = (
         builds.package(plain) or "a package" if signature.kind == "source-build-failed" else ""

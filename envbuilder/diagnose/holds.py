@@ -22,6 +22,11 @@ def has_floor(pin: Requirement) -> bool:
     return any(clause.operator[0] in ">=~" for clause in pin.specifier)
 
 
+def past_a_major(pin: Requirement) -> bool:
+    """Whether it leaves out the whole of the library's first major release."""
+    return all(Version(one).major for one in pin.specifier.filter(history.versions(pin.name)))
+
+
 def breaks(package: str) -> Iterator[int]:
     """The indices of the releases that earlier programs do not survive."""
     also = history.BREAKS_ONLY_AT.get(history.library_of(package) or "")

@@ -33,6 +33,7 @@ _UNIMPORTED = re.compile(
     r"module '(importlib|urllib|PIL)' has no attribute '(util|machinery|request|parse|Image)'"
 )
 _COMPILED_PART = re.compile(r"cannot import name '(?:_C|_ext|csrc|helpers(?:_cpp)?(?=' from 'megatron))\b")
+_OWN_EXTENSION = re.compile(r"from \. import (?!(?:is|has|use|to|get)_)\w+_(?:cuda|cpp|ext)(?: as \w+)?")
 
 
 def missing(entry: LogEntry) -> re.Match[str] | None:
@@ -68,7 +69,11 @@ def _home(entry: LogEntry, module: str) -> str | None:
         return None
     spans = history.matching(module, rf"{module}\.[\w.]+\.{found[1]}")
     homes = (span.key.rpartition(".")[0] for span in spans if not span.gone)
-    return min((home for home in homes if "._" not in home), key=len, default=None)
+    others = (
+        one for one in lookup.TOPS if (span := history.find(one, f"{one}.{found[1]}")) and not span.gone
+    )
+    beside = next(others, None) if re.fullmatch(r"(?:[A-Z][a-z]+){2,}", found[1]) and not spans else None
+    return min((home for home in homes if "._" not in home), key=len, default=beside)
 
 
 def _checkout(entry: LogEntry, top: str) -> str | None:
@@ -95,6 +100,9 @@ def _no_module(entry: LogEntry, frame: Frame | None, values: dict[str, str], by_
         return "extension-missing"
     clone = frame and frame.package is None and re.search(rf"([^/]*)/src/{top}/", frame.path)
     in_its_clone = clone and re.sub("[-_]", "", clone[1].lower()).startswith(top.replace("_", ""))
+    if by_library and module in groups()["own"]:
+        values["released"] = distribution(values["package"]) or ""
+        return "unshipped-module"
     if module == top and (by_library or is_package(module)) and not in_its_clone:
         return "source-only" if top in groups()["elsewhere"] and top != "megatron" else "missing-package"
     inside = module != top and any(f"/{top}/" in f"/{one.path}" for one in entry.frames)
@@ -158,7 +166,7 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
         by_library = is_package(module) or (found.re is _NO_MODULE and top not in groups()["own"])
     if frame and frame.package in groups()["own"] and any(one.package is None for one in entry.frames):
         return "foreign-package"
-    if _COMPILED_PART.search(entry.text):
+    if _COMPILED_PART.search(entry.text) or (frame and file and _OWN_EXTENSION.fullmatch(frame.source)):
         return "incomplete-install"
     hidden = any(f.package is None and f.path.endswith(f"/{module}.py") for f in entry.frames)
     hidden = hidden and found.re is not _NO_MODULE  # a file that hid it would have been found

@@ -158,12 +158,14 @@ class Environment:
         if tied and not bounded:
             line = self.for_this_torch(*options, *words)
             return same_transformers(line) if serving and not self.windows else line
-        kept = [] if tied else _to_hold(pins, adding)
+        kept = [] if tied or "--no-deps" in options else _to_hold(pins, adding)
         if kept and not self.windows:
             listed = f"pip list --format=freeze | grep -iE '^({'|'.join(kept).replace('-', '.')})=='"
             return Line(f"{listed} | {_pip(*options, *words, *_companions(pins))} -c /dev/stdin", note)
         if others := [name for name in kept if name != "torch" or not self._may_move_torch(pins)]:
-            note += f" If `--dry-run` shows that it would move {' or '.join(others)}, add NAME==VERSION to hold that."
+            note += (
+                f" If `--dry-run` shows that it would move one of {', '.join(others)}, add its NAME==VERSION."
+            )
         if not serving and self._may_move_torch(pins):
             held = self.for_this_torch(*options, *words, *_companions(pins))
             if held.command:
@@ -180,6 +182,7 @@ class Environment:
         if not line.command or "--no-deps" in line.command:
             return line
         wanted = {one.name: stated.spelled(one) for one in limits}
+        ceilings = {name: one for name, one in ceilings.items() if f"{name}<" not in line.command}
         known = holds.for_installed(ceilings, self.installed)
         unknown = {name: one for name, one in ceilings.items() if name not in self.installed}
         command = " ".join([line.command, *map(shlex.quote, known)])

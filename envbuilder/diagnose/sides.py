@@ -6,10 +6,11 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from envbuilder.diagnose import history, needs, stated, versions, vintage
-from envbuilder.diagnose.ages import Ages
+from envbuilder.diagnose.ages import Ages, sure
 from envbuilder.diagnose.history import Span
 
 Side = Literal["before", "after"]
+_NEIGHBOURS = ("transformers", "accelerate", "peft", "trl", "diffusers", "vllm")
 _STILL_INSTALLED = 12 * 2023 + 6  # few environments are from before a name that came earlier
 
 
@@ -26,12 +27,22 @@ def too_early(span: Span, log: str) -> bool:
     return ran is not None and ran < history.month(span.library, end) - 2
 
 
+def _of_its_first_months(span: Span, log: str, ages: Ages) -> bool:
+    """Whether the libraries around it are no newer than the name. Its first releases then suit them best."""
+    months = [one.month for library, one in sure(ages).items() if library in _NEIGHBOURS]
+    for library in _NEIGHBOURS:
+        if listed := versions.installed(log, library):
+            months.append(history.month(library, history.index(library, Version(listed))))
+    zoo = span.library in ("transformers", "diffusers")  # the program's model may be a later one
+    return bool(months) and not zoo and max(months) <= history.month(span.library, span.run[0])
+
+
 def _side(span: Span, log: str, ages: Ages) -> Side | None:
     listed = versions.installed(log, span.library)
     known = [Version(listed)] if listed else [one.version for one in ages.get(span.library, ())]
     if known:
         return "before" if known[-1] < Version(span.first) else "after"
-    return "before" if too_early(span, log) else None
+    return "before" if too_early(span, log) or _of_its_first_months(span, log, ages) else None
 
 
 def settled(span: Span, pin: Requirement, log: str, ages: Ages) -> tuple[Requirement, str]:

@@ -97,7 +97,7 @@ def _override(entry: LogEntry, call: re.Match[str]) -> Clash | None:
         function = "forward"  # a layer's, under the name of the function that was patched in
     owner = call["owner"] or ""
     generating = owner.endswith("ForCausalLM") and call["argument"] in ("cache_position", "logits_to_keep")
-    hook = owner.endswith(("Trainer", "Tokenizer")) or (function[0] == "_" and bool(call["argument"]))
+    hook = owner.endswith(("Trainer", "Tokenizer")) or bool(re.match("_[^_]", function) and call["argument"])
     if not caller and (generating or hook):
         hooked = (
             one for one in history.libraries() if history.find(one, f":*.{function}({call['argument']}")

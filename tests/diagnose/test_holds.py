@@ -92,3 +92,8 @@ def test_windows_gets_a_sentence(error, words):
     diagnosis = explain(ON_WINDOWS + error)
     assert words in diagnosis.fix
     assert "pip list" not in diagnosis.fix
+
+
+def test_a_new_major_hub_takes_transformers_along():
+    words = given(raised(NO_NAME.format("ASYNC_CLIENT_FACTORY_T", "huggingface_hub")), "transformers==4.47.0")
+    assert words == ["install", "huggingface-hub>=1.0.0,<2.0.0", "transformers"]

@@ -2,6 +2,9 @@
 
 # ruff: noqa: E501 (log lines are long)
 
+import subprocess
+import sys
+
 import pytest
 
 from envbuilder.diagnose import explain
@@ -379,3 +382,28 @@ def test_transformers_slips_below_a_models_own_code():
     below = [f"transformers/modeling_utils.py {name} self.step()" for name in ("post_init", "prepare", "tie")]
     error = "AttributeError: 'Net' object has no attribute 'ties'"
     assert explain(raised(error, model, *below)).kind == "outdated-model-code"
+
+
+def test_a_crash_of_tritons_compiler_is_not_the_programs():
+    log = raised("RuntimeError: PassManager::run failed", "triton/compiler/compiler.py compile pm.run(mod)")
+    assert explain(log).kind == "triton-compiler-crash"
+
+
+def test_a_missing_variable_is_a_setting(monkeypatch):
+    monkeypatch.delenv("DATA_ROOT", raising=False)
+    done = subprocess.run(
+        [sys.executable, "-c", "import os; os.environ['DATA_ROOT']"], capture_output=True, text=True
+    )
+    answer = explain(done.stderr)
+    assert (answer.blame, answer.cause) == ("config", "The environment variable DATA_ROOT is not set.")
+
+
+@pytest.mark.parametrize(("name", "blame"), [("pool_ext", "environment"), ("to_cuda", "code")])
+def test_a_projects_own_extension_was_never_built(name, blame):
+    error = f"ImportError: cannot import name '{name}' from 'det.ops' (/job/det/ops/__init__.py)"
+    assert explain(raised(error, f"/job/det/ops/pool.py <module> from . import {name}")).blame == blame
+
+
+def test_a_class_of_another_library_is_looked_for_there():
+    log = raised("ImportError: cannot import name 'TrainingArguments' from 'trl'")
+    assert explain(log).fix == "Take it from transformers."

@@ -26,7 +26,7 @@ def test_signatures_are_consistent():
         needed = {name for _, name, _, _ in Formatter().parse(signature.cause + signature.fix) if name}
         for phrase in signature.match:
             caught = {part[1:-1] for part in WILDCARD.findall(phrase)}
-            assert needed - {"stage", "suspects", "python", "binary", "owner"} <= caught, phrase
+            assert needed - {"stage", "suspects", "python", "binary", "owner", "provider"} <= caught, phrase
 
 
 def test_no_phrase_is_hidden_by_another_signature(accepted):
