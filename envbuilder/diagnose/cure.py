@@ -354,10 +354,9 @@ def cure(fault: Fault, entries: list[LogEntry], log: str, shown: Mapping[str, st
             return Cure(dated.command, instead=dated.note)
     line = _line(fault, {name: limits[name] for name in pins}, named, environment)
     free = [] if fitted else _on_the_hub(limits, pins, lowered)
-    ceilings = {} if lowered else holds.ceilings(limits[name] for name in pins)
-    line = environment.with_followers(
-        line, unseen, free, {name: one for name, one in ceilings.items() if name not in (*pins, *free)}
-    )
+    held = [] if lowered else holds.for_a_raise(limits[name] for name in pins)
+    held = [one for one in held if one.package not in (*pins, *free)]
+    line = environment.with_followers(line, unseen, free, held)
     if line.command and environment.windows:  # cmd knows no single quotes, and would take > for a redirection
         line = replace(line, command=line.command.replace("'", '"'))
     notes = [fitted.note if fitted else other_side, line.note]

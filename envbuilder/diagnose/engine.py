@@ -176,7 +176,9 @@ def _binary(entry: LogEntry | None, evidence: str, signature: Signature) -> str:
     )
     file = re.search(r"-packages/([A-Za-z]\w*)/[\w/.+-]*\.so: undefined", evidence)
     other = file and file[1] not in ("torch", "nvidia") and (modules.distribution(file[1]) or file[1])
-    importing = frames.while_importing(entry) if entry and entry.frames else None
+    importing = (
+        frames.while_importing(entry) if entry and entry.frames and "undefined" not in evidence else None
+    )
     other = other or (importing != "torch" and importing and (modules.distribution(importing) or importing))
     return next(filter(None, map(modules.binary, words)), other or "the package that failed to load")
 
@@ -232,6 +234,10 @@ def diagnose(text: str, *, suggest: bool = True) -> Diagnosis:
         signature, values["worker"] = signatures()["stray-launcher"], worker
     if signature.kind == "namesake" and (sought := imports.missing(chosen[0].entry)):
         values["module"] = sought[1]
+        if any(
+            not frame.package and frame.path.endswith(f"/{sought[1]}.py") for frame in chosen[0].entry.frames
+        ):
+            signature = signatures()["own-module"]
     values["owner"] = values["module"].partition(".")[0] or "the package"
     values["provider"] = modules.distribution(values["owner"]) or values["owner"]
     values["suspects"] = stage["suspects"]

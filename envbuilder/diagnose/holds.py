@@ -5,17 +5,46 @@ transformers 4 then refuses the huggingface-hub beside it, and nothing trains.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuilder.diagnose import history, needs
+from envbuilder.diagnose import history, modules, needs
 
+STANDALONE = Path(__file__).with_name("standalone.txt")  # scripts/standalone_packages.py writes it
 # Most of an environment is built on these.
-FOUNDATIONS = ("torch", "transformers", "huggingface-hub", "numpy")
-_RAISED_BY_OTHERS = ("transformers", "datasets", "huggingface-hub", "numpy")
+FOUNDATIONS = ("torch", "transformers", "huggingface-hub", "numpy", "protobuf")
+_RAISED_BY_OTHERS = ("transformers", "datasets", "huggingface-hub", "numpy", "pyarrow")
+# Where the second is installed, the first refuses to run with one below the floor of its extras.
+_CHECKED = {"diffusers": "peft", "transformers": "accelerate"}
+_BESIDE_NUMPY_1 = "pyarrow<26"  # later ones need numpy 2, and do not tell pip
 _LONG_MET = 36  # months. No environment lacks a floor that is so much older than the release that states it.
+
+
+def _under(number: int) -> str:
+    """An expression for the numbers below one of two digits at most."""
+    tens, units = divmod(number, 10)
+    last = f"{tens or ''}[0-{units - 1}]"
+    return f"([0-{tens - 1}]?.{f'|{last}' * bool(units)})" if tens else last
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A limit for a package that counts only if the installed release is below a minor one, so that none is lowered."""
+
+    package: str
+    below: Version
+    limit: str
+
+    @property
+    def sed_step(self) -> str:
+        major, minor = self.below.major, self.below.minor
+        ways = [_under(major)] * bool(major) + [rf"{major}\.{_under(minor)}"] * bool(minor)
+        below = f"({'|'.join(ways)})" if ways[1:] else ways[0]
+        return rf"s/^{self.package.replace('-', '.')}=={below}\..*/{self.limit}/p"
 
 
 def has_floor(pin: Requirement) -> bool:
@@ -23,11 +52,11 @@ def has_floor(pin: Requirement) -> bool:
 
 
 def past_a_major(pin: Requirement) -> bool:
-    """Whether it leaves out the whole of the library's first major release."""
+    """Whether it leaves out every release before 1.0."""
     return all(Version(one).major for one in pin.specifier.filter(history.versions(pin.name)))
 
 
-def breaks(package: str) -> Iterator[int]:
+def _breaks(package: str) -> Iterator[int]:
     """The indices of the releases that earlier programs do not survive."""
     also = history.BREAKS_ONLY_AT.get(history.library_of(package) or "")
     for index, (before, version) in enumerate(pairwise(history.versions(package)), 1):
@@ -35,44 +64,68 @@ def breaks(package: str) -> Iterator[int]:
             yield index
 
 
-def _ceiling(taken: tuple[str, int], wanted: Requirement) -> Version | None:
-    """The first break above the requirement's floor, below which the release can be imported."""
-    library, releases = history.library_of(wanted.name) or "", history.versions(wanted.name)
-    within = [n for n, version in enumerate(releases) if version in wanted.specifier]
-    if not within or not within[0] or history.month(library, within[0]) < history.month(*taken) - _LONG_MET:
-        return None
-    usable = (
-        n
-        for n in breaks(wanted.name)
-        if n - 1 in within and not needs.unmet(taken[0], library, taken[1], n - 1)
+def _hold(taken: tuple[str, int], wanted: Requirement) -> Hold | None:
+    name, library, releases = (
+        wanted.name,
+        history.library_of(wanted.name) or "",
+        history.versions(wanted.name),
     )
-    first = next(usable, None)
-    return Version(releases[first]) if first in within and first else None
+    within, then = (
+        [n for n, version in enumerate(releases) if version in wanted.specifier],
+        history.month(*taken),
+    )
+    if not within or not within[0] or history.month(library, within[0]) < then - _LONG_MET:
+        return None
+    if name == _CHECKED.get(taken[0]):
+        last = max((n for n in within if history.month(library, n) <= then), default=within[0])
+        floor = Version(releases[within[0]])
+        return Hold(name, Version(f"{floor.major}.{floor.minor}"), f"{wanted},<={releases[last]}")
+    # The first break above the floor, below which the release can be imported.
+    usable = (
+        n for n in _breaks(name) if n - 1 in within and not needs.unmet(taken[0], library, taken[1], n - 1)
+    )
+    if not (first := next(usable, None)) or first not in within:
+        return None
+    ceiling = Version(releases[first])
+    spelled = str(ceiling.major or f"0.{ceiling.minor}")
+    return Hold(name, Version(spelled), f"{name}<{spelled}")
 
 
-def ceilings(pins: Iterable[Requirement]) -> dict[str, Version]:
-    """For each dependency that pip may have to raise, the release before which one that is below it should stay."""
-    found: dict[str, Version] = {}
+def for_a_raise(pins: Iterable[Requirement]) -> list[Hold]:
+    """For each library that the pinned releases may need newer."""
+    found = []
     for taken in filter(None, (needs.newest(pin) for pin in pins if has_floor(pin))):
-        for wanted in history.requirements(*taken, of_extras=False):
-            if wanted.name in _RAISED_BY_OTHERS and (ceiling := _ceiling(taken, wanted)):
-                found[wanted.name] = max(ceiling, found.get(wanted.name, ceiling))
-    return found
+        wanted = [
+            one for one in history.requirements(*taken, of_extras=False) if one.name in _RAISED_BY_OTHERS
+        ]
+        wanted += [one for one in history.requirements(*taken) if one.name == _CHECKED.get(taken[0])]
+        found += [hold for one in wanted if (hold := _hold(taken, one))]
+    return list(
+        {one.package: one for one in sorted(found, key=lambda one: (one.package, one.below))}.values()
+    )
 
 
-def spelled(package: str, ceiling: Version) -> str:
-    return f"{package}<{ceiling.major}" + (f".{ceiling.minor}" if not ceiling.major else "")
+def _brings_none(pin: Requirement) -> bool:
+    """Whether pip can move none of the foundations for it. Every environment has the rest of the stack."""
+    if pin.extras or pin.name in ("deepspeed", "pyarrow") or modules.in_group(pin.name, "compiled"):
+        return False
+    return pin.name in STANDALONE.read_text().split() or modules.in_group(pin.name, "stack")
 
 
-def sed_step(package: str, ceiling: Version) -> str:
-    """It prints the limit only for an installed release below it, so that none is lowered."""
-    tens, units = divmod(ceiling.minor, 10)
-    majors = f"[0-{ceiling.major - 1}]" if ceiling.major > 1 else "0"
-    below = majors if ceiling.major else rf"0\.([0-{tens - 1}]?.|{tens}[0-{units - 1}])"
-    return rf"s/^{package.replace('-', '.')}=={below}\..*/{spelled(package, ceiling)}/p"
+def for_a_search(pins: Mapping[str, Requirement], *, adding: bool) -> list[str]:
+    """What must not be raised while pip looks for the newest release that suits it. A known floor may need them."""
+    if all(map(_brings_none, pins.values())):
+        return []
+    signs = {name: {clause.operator[0] for clause in one.specifier} for name, one in pins.items()}
+    unknown = [name for name in pins if signs[name] <= {">"} and not history.library_of(name)]
+    if not adding and not unknown and any(signs.values()):
+        return []
+    floored = any(has_floor(one) for name, one in pins.items() if name not in unknown)
+    return [name for name in (("torch",) if floored else FOUNDATIONS) if name not in pins]
 
 
-def for_installed(limits: Mapping[str, Version], installed: Mapping[str, Version]) -> list[str]:
-    return [
-        spelled(name, ceiling) for name, ceiling in limits.items() if installed.get(name, ceiling) < ceiling
-    ]
+def constraints(held: list[str]) -> str:
+    """A script for sed that turns pip's list into constraints. Any but torch may go down, as a package may demand."""
+    others = "|".join(name.replace("-", ".") for name in held if name != "torch")
+    steps = ["/^torch==/p"] * ("torch" in held) + [rf"s/^({others})==([^+]*).*/\1<=\2/p"] * bool(others)
+    return "; ".join([*steps, rf"s/^numpy.=1\..*/{_BESIDE_NUMPY_1}/p"])

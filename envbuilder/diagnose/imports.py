@@ -33,11 +33,17 @@ _UNIMPORTED = re.compile(
     r"module '(importlib|urllib|PIL)' has no attribute '(util|machinery|request|parse|Image)'"
 )
 _COMPILED_PART = re.compile(r"cannot import name '(?:_C|_ext|csrc|helpers(?:_cpp)?(?=' from 'megatron))\b")
-_OWN_EXTENSION = re.compile(r"from \. import (?!(?:is|has|use|to|get)_)\w+_(?:cuda|cpp|ext)(?: as \w+)?")
+_OWN_EXTENSION = re.compile(r"from \. import (?!(?:is|has|use|to|get)_)(\w+_(?:cuda|cpp|ext))(?: as \w+)?")
 
 
 def missing(entry: LogEntry) -> re.Match[str] | None:
     return _NO_MODULE.search(entry.text) or _NO_NAME.search(entry.text) or _NO_ATTRIBUTE.search(entry.text)
+
+
+def _is_own_extension(entry: LogEntry, frame: Frame) -> bool:
+    """Python calls the import of a missing one circular too, so only a frame shows that it is a Python file."""
+    found = _OWN_EXTENSION.fullmatch(frame.source)
+    return bool(found and not any(one.path.endswith(f"/{found[1]}.py") for one in entry.frames))
 
 
 def _meant(entry: LogEntry, module: str) -> str | None:
@@ -100,7 +106,9 @@ def _no_module(entry: LogEntry, frame: Frame | None, values: dict[str, str], by_
         return "extension-missing"
     clone = frame and frame.package is None and re.search(rf"([^/]*)/src/{top}/", frame.path)
     in_its_clone = clone and re.sub("[-_]", "", clone[1].lower()).startswith(top.replace("_", ""))
-    if by_library and module in groups()["own"]:
+    if by_library and frame and module in groups()["own"]:
+        if not re.match(rf"(?:from|import) {module}\b", frame.source):
+            return "own-module"  # the library has loaded it by name, or passes on a worker's error
         values["released"] = distribution(values["package"]) or ""
         return "unshipped-module"
     if module == top and (by_library or is_package(module)) and not in_its_clone:
@@ -166,7 +174,7 @@ def judge(entry: LogEntry, frame: Frame | None, values: dict[str, str]) -> str |
         by_library = is_package(module) or (found.re is _NO_MODULE and top not in groups()["own"])
     if frame and frame.package in groups()["own"] and any(one.package is None for one in entry.frames):
         return "foreign-package"
-    if _COMPILED_PART.search(entry.text) or (frame and file and _OWN_EXTENSION.fullmatch(frame.source)):
+    if _COMPILED_PART.search(entry.text) or (frame and file and _is_own_extension(entry, frame)):
         return "incomplete-install"
     hidden = any(f.package is None and f.path.endswith(f"/{module}.py") for f in entry.frames)
     hidden = hidden and found.re is not _NO_MODULE  # a file that hid it would have been found

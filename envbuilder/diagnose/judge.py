@@ -359,9 +359,10 @@ def _judge(entry: LogEntry, frame: Frame, values: dict[str, str]) -> str:
         return "rejected-settings" if frame.package in _SETTINGS_READERS else "missing-file"
     if frame.function == "_import_module_from_library" and error == "ImportError":
         return "extension-never-built"
-    if last.path.endswith(("/os.py", "<frozen os>")) and (
-        unset := re.match(r"KeyError: '(\w+)'", entry.text)
-    ):
+    of_environ = (
+        last.function == "__getitem__" and last.package == "python" and re.search(r"\bos\b", last.path)
+    )
+    if of_environ and ".pop(" not in frame.source and (unset := re.match(r"KeyError: '(\w+)'", entry.text)):
         values["variable"] = unset[1]
         return "unset-variable"
     if frame.generated:

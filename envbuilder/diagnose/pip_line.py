@@ -39,8 +39,12 @@ def _installed(pattern: str) -> str:
     return f"$(pip list --format=freeze | grep -ioE {shlex.quote(f'^{pattern}')})"
 
 
+def _edited(script: str) -> str:
+    return f"pip list --format=freeze | sed -nE '{script}'"
+
+
 def _edited_list(script: str) -> str:
-    return f"$(pip list --format=freeze | sed -nE '{script}')"
+    return f"$({_edited(script)})"
 
 
 def same_transformers(line: Line) -> Line:
@@ -71,18 +75,6 @@ def _companions(pins: Mapping[str, Requirement]) -> list[str]:
         if name in pins and pins[name].specifier:
             wanted.setdefault(twin, Requirement(f"{twin}{pins[name].specifier}"))
     return [stated.spelled(one) for name, one in wanted.items() if name not in pins]
-
-
-def _to_hold(pins: Mapping[str, Requirement], adding: bool) -> list[str]:
-    """What must stay as it is while pip looks for the newest release that suits it."""
-    if all(modules.in_group(name, "stack") and name != "deepspeed" for name in pins):
-        return []
-    signs = {name: {clause.operator[0] for clause in one.specifier} for name, one in pins.items()}
-    unknown = [name for name in pins if signs[name] <= {">"} and not history.library_of(name)]
-    if not adding and not unknown and any(signs.values()):
-        return []
-    floored = any(holds.has_floor(one) for name, one in pins.items() if name not in unknown)
-    return [name for name in (("torch",) if floored else holds.FOUNDATIONS) if name not in pins]
 
 
 @dataclass(frozen=True)
@@ -158,9 +150,9 @@ class Environment:
         if tied and not bounded:
             line = self.for_this_torch(*options, *words)
             return same_transformers(line) if serving and not self.windows else line
-        kept = [] if tied or "--no-deps" in options else _to_hold(pins, adding)
+        kept = [] if tied or "--no-deps" in options else holds.for_a_search(pins, adding=adding)
         if kept and not self.windows:
-            listed = f"pip list --format=freeze | grep -iE '^({'|'.join(kept).replace('-', '.')})=='"
+            listed = _edited(holds.constraints(kept))
             return Line(f"{listed} | {_pip(*options, *words, *_companions(pins))} -c /dev/stdin", note)
         if others := [name for name in kept if name != "torch" or not self._may_move_torch(pins)]:
             note += (
@@ -176,26 +168,22 @@ class Environment:
         return Line(_pip(*options, *words, *_companions(pins)), note.strip())
 
     def with_followers(
-        self, line: Line, limits: list[Requirement], free: list[str], ceilings: Mapping[str, Version]
+        self, line: Line, limits: list[Requirement], free: list[str], held: list[holds.Hold]
     ) -> Line:
         """With packages that may be installed. pip moves the `free` ones only if they refuse the line's pins."""
         if not line.command or "--no-deps" in line.command:
             return line
         wanted = {one.name: stated.spelled(one) for one in limits}
-        ceilings = {name: one for name, one in ceilings.items() if f"{name}<" not in line.command}
-        known = holds.for_installed(ceilings, self.installed)
-        unknown = {name: one for name, one in ceilings.items() if name not in self.installed}
+        held = [one for one in held if one.limit not in line.command]
+        known = [one.limit for one in held if self.installed.get(one.package, one.below) < one.below]
+        held = [one for one in held if one.package not in self.installed]
         command = " ".join([line.command, *map(shlex.quote, known)])
         if self.windows:
-            below = [holds.spelled(*one) for one in unknown.items()]
-            notes = [
-                f"Add {' and '.join(map(repr, words))}, if {condition}."
-                for words, condition in ((wanted.values(), "installed"), (below, "yours is below that"))
-                if words
-            ]
+            notes = [f"Add {' and '.join(map(repr, wanted.values()))}, if installed."] * bool(wanted)
+            notes += [f"Add {one.limit!r} if yours is older than {one.below}." for one in held]
             return replace(line, command=command, note=" ".join([line.note, *notes]).strip())
         steps = [f"s/^{name}==.*/{one}/p" for name, one in wanted.items()]
-        steps += [holds.sed_step(*one) for one in unknown.items()]
+        steps += [one.sed_step for one in held]
         if bare := "|".join(name for name in free if name not in wanted):
             steps.append(rf"s/^({bare})==.*/\1/p")
         return replace(line, command=f"{command} {_edited_list('; '.join(steps))}" if steps else command)

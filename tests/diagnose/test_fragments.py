@@ -3,7 +3,6 @@
 import pytest
 
 from envbuilder.diagnose import explain
-from tests.diagnose.test_cures import unconstrained
 from tests.diagnose.test_reasoning import BUG, raised
 
 JIT = "torch/utils/cpp_extension.py _jit_compile return _import_module_from_library(name)"
@@ -55,7 +54,7 @@ def test_frames_that_the_run_went_on_from_are_no_cut():
 
 def test_a_cut_message_takes_its_module_from_the_line():
     answer = explain(raised("ModuleNotFoundError: No mod", top="from einops import rearrange"))
-    assert unconstrained(answer.pip) == "pip install einops"
+    assert answer.pip == "pip install einops"
 
 
 @pytest.mark.parametrize(

@@ -57,17 +57,33 @@ def test_real_pip_leaves_the_environment_consistent(tmp_path):
         server.close()
 
 
-@pytest.mark.parametrize("package", ["huggingface-hub", "transformers", "datasets", "numpy"])
-def test_a_ceiling_is_printed_for_every_release_below_it_and_no_other(package):
+@pytest.mark.parametrize("package", ["huggingface-hub", "transformers", "accelerate", "pyarrow"])
+def test_a_limit_is_printed_for_every_release_below_its_bound_and_no_other(package):
     releases = history.versions(package)
     listed = "".join(f"{package.replace('-', '_')}=={one}\n" for one in releases)
-    for ceiling in (Version(releases[n]) for n in holds.breaks(package)):
-        step = ["sed", "-nE", f"=; {holds.sed_step(package, ceiling)}"]
+    for bound in {Version("{}.{}".format(*Version(one).release)) for one in releases[1:]}:
+        step = ["sed", "-nE", f"=; {holds.Hold(package, bound, '<').sed_step}"]
         printed = subprocess.run(
             step, input=listed, capture_output=True, text=True, check=True
         ).stdout.split()
-        held = [releases[int(printed[n - 1]) - 1] for n, word in enumerate(printed) if "<" in word]
-        assert held == [one for one in releases if Version(one) < ceiling]
+        held = [releases[int(printed[n - 1]) - 1] for n, word in enumerate(printed) if word == "<"]
+        assert held == [one for one in releases if Version(one) < bound]
+
+
+def test_a_missing_package_may_lower_all_but_torch():
+    listed = "huggingface_hub==0.20.3\nnumpy==1.26.4+mkl\ntorch==2.4.1+cu121\ntorchmetrics==1.4.0"
+    held = given(raised(NO_MODULE.format("datasets")), listed)[4:]
+    assert held == ["huggingface_hub<=0.20.3", "numpy<=1.26.4", "pyarrow<26", "torch==2.4.1+cu121"]
+
+
+def test_a_raised_datasets_takes_a_pyarrow_of_its_time():
+    assert "pyarrow<16" in given(raised(NO_NAME.format("LargeList", "datasets")), "pyarrow==13.0.0")
+
+
+def test_a_raised_diffusers_takes_along_a_peft_that_it_would_refuse():
+    log = raised(NO_NAME.format("LTXLatentUpsamplePipeline", "diffusers"))
+    assert given(log, "peft==0.11.1")[2].startswith("peft>=0.15.0,<=0.15")
+    assert not given(log, "peft==0.17.0")[2:]
 
 
 def test_a_newer_hub_is_not_lowered():
@@ -75,7 +91,7 @@ def test_a_newer_hub_is_not_lowered():
 
 
 def test_a_listed_release_needs_no_question_to_pip():
-    line = explain(f"{raised(NO_FLUX)}\nhuggingface_hub version: 0.20.3").pip
+    line = explain(f"{raised(NO_FLUX)}\nhuggingface_hub version: 0.20.3\npeft version: 0.8.2").pip
     assert line == "pip install 'diffusers>=0.30.0,<0.31.0' 'huggingface-hub<0.26'"
 
 

@@ -60,3 +60,13 @@ def test_listed_neighbours_tell_that_a_name_is_still_to_come():
 
 def test_any_library_may_have_made_an_import_with_no_traceback():
     assert "raise that: setfit>=1.1.0" in explain(NO_NAME.format("DatasetFilter", "huggingface_hub")).fix
+
+
+def test_a_library_that_only_loads_the_programs_module_is_not_raised():
+    answer = explain(raised(NO_MODULE.format("models"), "joblib/worker.py work item = queue.get()"))
+    assert (answer.kind, answer.pip) == ("own-module", None)
+
+
+def test_the_programs_own_file_of_that_name_is_no_namesake():
+    log = raised("AttributeError: module 'clip' has no attribute 'load'", "/job/clip.py <module> clip.load()")
+    assert explain(log).kind == "own-module"

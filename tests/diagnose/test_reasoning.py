@@ -386,7 +386,10 @@ def test_transformers_slips_below_a_models_own_code():
 
 def test_a_crash_of_tritons_compiler_is_not_the_programs():
     log = raised("RuntimeError: PassManager::run failed", "triton/compiler/compiler.py compile pm.run(mod)")
-    assert explain(log).kind == "triton-compiler-crash"
+    crash = "UNREACHABLE executed at /project/lib/Dialect/TritonGPU/Transforms/Pass.cpp:41!"
+    limit = "error: Conversion from/to f8e4m3nv is only supported on compute capability >= 90"
+    kinds = [explain(f"{before}\n{log}").kind for before in ("", crash, limit)]
+    assert kinds == ["triton-pass-failed", "triton-compiler-crash", "gpu-lacks-feature"]
 
 
 def test_a_missing_variable_is_a_setting(monkeypatch):

@@ -59,8 +59,8 @@ def test_a_package_that_asks_for_a_newer_torch_leaves_the_installed_one(module):
     ]
 
 
-def test_a_build_tool_needs_no_constraints():
-    assert given(raised(NO_MODULE.format("wheel"))) == ["install", "wheel"]
+def test_torch_is_not_named_where_nothing_would_move_it():
+    assert given(raised(NO_MODULE.format("einops"))) == ["install", "einops"]
 
 
 def test_windows_is_told_to_hold_torch():
