@@ -16,9 +16,10 @@ _CONTAINER = re.compile(
     r"/(?:(?:feature_extraction|tokenization)_utils(?:_base)?|generic|dataset_dict|formatting|frame)\.py$"
 )
 _SCRIPT = re.compile(r"main|script|cli|launch|run|train|tools")
+# What is installed can change the keys and length of these, and of a member of any object but `self`.
 _FROM_A_LIBRARY = re.compile(
-    r"config\.|outputs?\b|past_key|cache|state_dict"
-)  # a release can change its keys
+    r"config\.|outputs?\b|past_key|cache|state_dict|(?<!\bself)\.(?!shape|argv)\w+\["
+)
 # Any other error can come from a library's compiled code, which has no frame, from what it returned, or from Python.
 _SAME_IN_EVERY_RELEASE = (
     "UnboundLocalError",

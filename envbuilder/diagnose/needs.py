@@ -26,6 +26,7 @@ _PLAINLY_READ = (
 _MONTHS_TO_FOLLOW = 1
 _LONG_AFTER = 24  # months
 _COMMON_TORCH = Version("1.13")
+_WITH_AN_OLD_TORCH = ("3.6", "3.7")  # these Pythons have none after that
 _COMPILED_FOR_NUMPY = (
     "matplotlib",
     "pandas",
@@ -148,11 +149,11 @@ def own_torch(pins: Iterable[Requirement]) -> str | None:
     return next((version for version in exact if "*" not in version), None)
 
 
-def torch_floor(pin: Requirement) -> Version | None:
+def torch_floor(pin: Requirement, python: str) -> Version | None:
     """The oldest torch that pip would leave in place for the pinned release, unless that is any in common use."""
     clauses = [clause for clause in _of_torch(pin) if clause.operator in (">=", ">", "~=", "==")]
     floor = max((Version(clause.version.removesuffix(".*")) for clause in clauses), default=None)
-    return floor if floor and floor > _COMMON_TORCH else None
+    return floor if floor and (floor > _COMMON_TORCH or python in _WITH_AN_OLD_TORCH) else None
 
 
 def ceilings(pin: Requirement) -> list[Requirement]:

@@ -190,7 +190,9 @@ class Environment:
 
     def _may_move_torch(self, pins: Mapping[str, Requirement]) -> bool:
         """Whether the release that pip would take asks for a newer torch than may be installed."""
-        floors = filter(None, (needs.torch_floor(one) for one in pins.values() if one.name != "torch"))
+        floors = filter(
+            None, (needs.torch_floor(one, self.python) for one in pins.values() if one.name != "torch")
+        )
         return any(not self.torch or Version(self.torch) < floor for floor in floors)
 
     def _another_torch(self, words: list[str], pins: Mapping[str, Requirement]) -> Line:

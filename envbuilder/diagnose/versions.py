@@ -45,6 +45,7 @@ _SOURCES: dict[str, list[tuple[str, str]]] = {
         ("torch_extensions/py", r"torch_extensions/py(3)(\d\d?)_"),
         ("python version", rf"python version: {_MINOR}"),
         ("/python3.", r"/python(3)\.(\d\d?)\b"),
+        ("python  ", rf"{_NAME}python {{2,99}}(3)\.(\d\d?)\."),  # conda's list
     ],
     "deepspeed": [
         ("deepspeed info", rf"deepspeed info(?:: version=| \.{{3,99}} ){_V}"),

@@ -181,3 +181,15 @@ def test_an_upgrade_stops_before_it_needs_a_newer_torch():
 )
 def test_the_blame_for_a_rarer_form(log, blame):
     assert explain(log).blame == blame
+
+
+def test_an_old_pythons_torch_is_held_below_any_floor():
+    log = raised("ModuleNotFoundError: No module named 'pytorch_lightning.utilities.cloud_io'")
+    assert "torch==2.4.1" not in given(log)
+    assert "torch==2.4.1" in given(f"{log}\npython      3.7.16      h7a1cb2a_0")
+
+
+@pytest.mark.parametrize(("source", "denied"), [("accelerator.trackers[0]", False), ("self.rows[0]", True)])
+def test_what_is_installed_can_empty_a_librarys_list(source, denied):
+    fix = explain(raised("IndexError: list index out of range", top=source)).fix
+    assert ("will not help" in fix) == denied

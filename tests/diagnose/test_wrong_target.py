@@ -135,7 +135,7 @@ def test_a_package_that_follows_torch_never_replaces_it(library):
             )
         ).pip
         pin = Requirement(f"{library}{pins(line, None)[library]}")
-        assert "torch==" in line or not needs.torch_floor(pin), file
+        assert "torch==" in line or not needs.torch_floor(pin, "3.11"), file
 
 
 def test_a_model_of_diffusers_does_not_move_transformers():
