@@ -1,3 +1,3 @@
 """Locked, compiled and checked torch + CUDA + DeepSpeed training environments."""
 
-__version__ = "0.2.8"
+__version__ = "0.2.9"
