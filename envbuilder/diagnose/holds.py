@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from envbuilder.diagnose import history, modules, needs
+from envbuilder.diagnose.signatures import signatures
 
 STANDALONE = Path(__file__).with_name("standalone.txt")  # scripts/standalone_packages.py writes it
 # Most of an environment is built on these.
@@ -20,7 +21,6 @@ FOUNDATIONS = ("torch", "transformers", "huggingface-hub", "numpy", "protobuf")
 _RAISED_BY_OTHERS = ("transformers", "datasets", "huggingface-hub", "numpy", "pyarrow")
 # Where the second is installed, the first refuses to run with one below the floor of its extras.
 _CHECKED = {"diffusers": "peft", "transformers": "accelerate"}
-_BESIDE_NUMPY_1 = "pyarrow<26"  # later ones need numpy 2, and do not tell pip
 _LONG_MET = 36  # months. No environment lacks a floor that is so much older than the release that states it.
 
 
@@ -128,4 +128,6 @@ def constraints(held: list[str]) -> str:
     """A script for sed that turns pip's list into constraints. Any but torch may go down, as a package may demand."""
     others = "|".join(name.replace("-", ".") for name in held if name != "torch")
     steps = ["/^torch==/p"] * ("torch" in held) + [rf"s/^({others})==([^+]*).*/\1<=\2/p"] * bool(others)
-    return "; ".join([*steps, rf"s/^numpy.=1\..*/{_BESIDE_NUMPY_1}/p"])
+    # Later ones need numpy 2, and do not tell pip.
+    pyarrow = signatures()["numpy-major"].pins["pyarrow requires"]
+    return "; ".join([*steps, rf"s/^numpy.=1\..*/{pyarrow}/p"])
